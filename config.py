@@ -1,0 +1,317 @@
+"""Every option. Each key can be set in a YAML file (--config FILE) or as a flag (--train.lr 1e-4)."""
+
+import codecs
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from errors import UserError, brief
+
+DEMO = Path(__file__).parent / "configs" / "causal_lm.yaml"
+
+
+@dataclass
+class Lora:
+    r: int = 16
+    """Rank of the adapters."""
+    alpha: float = 32.0
+    """Adapters are scaled by alpha / r."""
+    dropout: float = 0.0
+    """Dropout on the adapters' input."""
+    target_modules: list[str] | None = None
+    """Names of the layers to adapt. null: every linear layer but the head."""
+    merge: bool = False
+    """Also write merged/, the final adapters folded into a plain model."""
+
+
+@dataclass
+class Model:
+    """The model and its tokenizer."""
+
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """Hub name or folder."""
+    max_length: int | None = None
+    """Most tokens in a row. null: the model's own limit, at most 4096."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """More arguments for from_pretrained, such as revision or attn_implementation."""
+    chat_template: str | None = None
+    """A Jinja file, or the template itself, to use in place of the tokenizer's."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, such as enable_thinking."""
+    add_tokens: list[str] = field(default_factory=list)
+    """Tokens to add to the vocabulary."""
+    labels: list[str | int] | None = None
+    """Class names for a new head. null: those of the model's head, or else those in the data."""
+    language: str = "en"
+    """Language of the audio, for a multilingual speech model."""
+    lora: Lora | None = None
+    """Train LoRA adapters on a frozen model. {} takes the defaults: r, alpha, dropout, target_modules, merge."""
+
+
+@dataclass
+class Source:
+    path: str
+    """File, glob, folder or hub data set."""
+    name: str | None = None
+    """Config name of a hub data set."""
+    split: str | None = None
+    """Split, with an optional slice: 'test[:500]'."""
+    encoding: str | None = None
+    """Overrides data.encoding for this source."""
+
+
+@dataclass
+class Data:
+    """Where the rows come from. A source is a path, or {path, name, split, encoding}."""
+
+    train: str | Source | None = None
+    """Training rows. null: evaluate once and stop."""
+    eval: str | dict[str, str | Source] = field(default_factory=dict)
+    """Evaluation sets by name. A bare path is one set named 'eval'."""
+    eval_fraction: float = 0.0
+    """Share of the training rows to split off as the evaluation set 'heldout'."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Your column name for each role, such as {prompt: question, completion: answer}."""
+    too_long: Literal["drop", "truncate", "error"] | None = None
+    """What to do with rows over the length limit. null: drop them, but refuse to lose over a tenth of a set."""
+    encoding: str = "utf-8"
+    """Encoding of text files, such as cp1252 or utf-16."""
+    streaming: bool = False
+    """Read rows as they are needed, with no cache. Training then needs train.max_steps."""
+    shuffle_buffer: int = 10_000
+    """Examples held in memory to shuffle a stream."""
+    workers: int | None = None
+    """Loader processes per rank. null: 2 on a GPU, none on a CPU."""
+
+    @property
+    def eval_sources(self) -> dict[str, str | Source]:
+        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval
+
+
+@dataclass
+class Train:
+    """The optimization."""
+
+    epochs: int = 1
+    """Passes over the training rows."""
+    max_steps: int | None = None
+    """Number of steps. Overrides epochs."""
+    batch_size: int = 32
+    """Rows per step, over all processes together."""
+    max_batch_tokens: int | None = None
+    """Rows x padded length of a micro-batch; lowered until it fits. null: 2048 on a CPU, 16384 on a GPU."""
+    drop_last: bool = False
+    """Leave out the short last batch of each epoch."""
+    lr: float = 2e-5
+    """Peak learning rate of AdamW."""
+    warmup: float = 0.03
+    """Warm-up: a share of all steps if below 1, else a number of steps."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate decays after the warm-up."""
+    weight_decay: float = 0.0
+    """Weight decay, never applied to biases and norms."""
+    max_grad_norm: float = 1.0
+    """Clip gradients to this norm. 0: no clipping."""
+    label_smoothing: float = 0.0
+    """Label smoothing, in the training loss only."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    compile: bool = False
+    """Train with torch.compile on each layer."""
+    log_every: int = 1
+    """Steps between training lines in metrics.jsonl."""
+
+
+@dataclass
+class Generate:
+    """Generation during evaluation. It runs when a metric needs text or a row has no target."""
+
+    always: bool = False
+    """Generate even when no metric needs it."""
+    max_new_tokens: int = 64
+    """Most tokens to generate for a row."""
+    stop: list[str] = field(default_factory=list)
+    """Strings that end the text, and are left out of it."""
+    every: int | None = None
+    """Steps between evaluations that generate; the first and last always do. null: every evaluation."""
+    max_rows: int | None = None
+    """Generate only for the first rows of each set."""
+    num_beams: int = 1
+    """Above 1: beam search."""
+    temperature: float = 0.0
+    """Above 0: sample, seeded by row."""
+    top_p: float = 1.0
+    """When sampling, keep the likeliest tokens up to this total probability."""
+    repetition_penalty: float | None = None
+    """Penalty on tokens already in the row. null: the model's own setting."""
+
+
+@dataclass
+class Eval:
+    """When to evaluate, and what to measure."""
+
+    on_start: bool = True
+    """Evaluate before the first step."""
+    every: int | None = 100
+    """Steps between evaluations. The last step is always evaluated."""
+    max_batch_tokens: int | None = None
+    """Rows x padded length of a batch. null: 1024 on a CPU (16384 when generating), 16384 on a GPU (65536)."""
+    metrics: list[str] | None = None
+    """Metrics beside the loss: built-in names or my_module.my_metric. null: the task's usual ones."""
+    metrics_for: dict[str, list[str]] = field(default_factory=dict)
+    """More metrics for some rows, keyed by SET, COLUMN=VALUE or SET/COLUMN=VALUE."""
+    group_by: list[str] = field(default_factory=list)
+    """Columns whose values each get scores of their own."""
+    normalizer: str = "none"
+    """Applied before wer, cer and exact_match: none, basic, whisper_english or my_module.my_function."""
+    answer_pattern: str | None = None
+    """Regular expression that extracts the answer for exact_match."""
+    generate: Generate = field(default_factory=Generate)
+
+
+@dataclass
+class Checkpoint:
+    """Checkpoints, the best model and early stopping."""
+
+    every: int | None = 100
+    """Steps between checkpoints. The last step is always saved."""
+    keep: int = 2
+    """Newest checkpoints to keep. The best step's checkpoint is kept too."""
+    best: str | None = None
+    """The score that picks best/, such as eval_dolly_loss. null: the first set's loss."""
+    patience: int | None = None
+    """Stop after this many evaluations in a row without a better score."""
+
+
+@dataclass
+class Config:
+    """General options."""
+
+    task: str = "causal_lm"
+    """causal_lm, seq2seq, speech, classification, token_classification, multimodal, or my_module.MyTask."""
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    train: Train = field(default_factory=Train)
+    eval: Eval = field(default_factory=Eval)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    output_dir: str = "runs/run"
+    """The run folder. The same command resumes the run in it."""
+    seed: int = 0
+    """Seeds the order of rows, new weights, dropout and sampling."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Autocast type. auto: the launcher's --mixed_precision if given, else bf16 where the GPU has it, else fp32."""
+    threads: int | None = None
+    """CPU threads per process. null: a CPU run shares out all cores."""
+    trackers: list[str] = field(default_factory=list)
+    """Accelerate trackers, such as tensorboard, wandb or mlflow."""
+    report: bool = True
+    """Refresh report.html after each evaluation."""
+
+    def __post_init__(self) -> None:
+        _check_values(self)
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key."""
+
+        def walk(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+            flat: dict[str, Any] = {}
+            for key, value in values.items():
+                nested = isinstance(value, dict) and value
+                flat |= walk(f"{prefix}{key}.", value) if nested else {prefix + key: value}
+            return flat
+
+        return walk("", asdict(self))
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
+
+
+def _check_values(config: Config) -> None:
+    """What types cannot express: ranges, and keys that conflict."""
+    counts = """model.max_length model.lora.r data.shuffle_buffer train.epochs train.max_steps train.batch_size
+        train.max_batch_tokens train.log_every eval.every eval.max_batch_tokens eval.generate.max_new_tokens
+        eval.generate.every eval.generate.max_rows eval.generate.num_beams checkpoint.every checkpoint.keep
+        checkpoint.patience threads""".split()  # noqa: SIM905
+    amounts = """seed data.workers train.lr train.warmup train.weight_decay train.max_grad_norm
+        eval.generate.temperature""".split()  # noqa: SIM905
+    shares = ["data.eval_fraction", "train.label_smoothing", "model.lora.dropout"]
+    values = config.flat()
+    for keys, low, high in ((counts, 1, float("inf")), (amounts, 0, float("inf")), (shares, 0, 1)):
+        for key in keys:
+            if values.get(key) is not None and not low <= values[key] < high:
+                raise UserError(f"{key} is {values[key]}; it must be at least {low}" + " and below 1." * (high == 1))
+    generate = config.eval.generate
+    if not 0 < generate.top_p <= 1 or (generate.repetition_penalty is not None and generate.repetition_penalty <= 0):
+        raise UserError("eval.generate: top_p must be above 0 and at most 1, and repetition_penalty above 0.")
+    if generate.num_beams > 1 and generate.temperature:
+        raise UserError("eval.generate: choose beam search (num_beams) or sampling (temperature), not both.")
+    if "" in generate.stop:
+        raise UserError("eval.generate.stop holds an empty string, which would end every text at once. Remove it.")
+    try:
+        re.compile(config.eval.answer_pattern or "")
+    except re.error as error:
+        raise UserError(f"eval.answer_pattern is not a regular expression: {error}.") from None
+    for key, value in values.items():
+        if key.startswith("data.") and key.endswith(".encoding") and value:
+            try:
+                codecs.lookup(value)
+            except LookupError:
+                raise UserError(f"{key}: unknown encoding '{value}'. Try utf-8, cp1252 or utf-16.") from None
+
+
+def make_parser() -> ArgumentParser:
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(prog="accelerate launch train.py", description=__doc__, exit_on_error=False)
+    parser.add_argument("--config", action="config", help="A YAML file. Flags override it. Default: the demo.")
+    parser.add_argument("--check", action="store_true", help="Check the config and the data, then stop.")
+    parser.add_class_arguments(Config)
+    return parser
+
+
+def parse_command(arguments: list[str]) -> tuple[Config, bool]:
+    """The config that a command line asks for, and whether it asks for --check."""
+    files, flags = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument.partition("=")[0] == "--config":
+            files.append(argument.partition("=")[2] or next(remaining, ""))
+        else:
+            flags.append(argument)
+    if not files and not any(flag.startswith(("--data.train", "--data.eval", "--task")) for flag in flags):
+        files = [str(DEMO)]
+    for file in files:
+        _check_yaml(file)
+    parser = make_parser()
+    try:
+        parsed = parser.parse_args([f"--config={file}" for file in files] + flags)  # Flags win, wherever they stand.
+    except ArgumentError as error:
+        raise UserError(f"{brief(error)} (--help lists every key)") from None
+    values = vars(parser.instantiate(parsed))
+    values.pop("config", None)
+    check = values.pop("check")
+    return Config(**values), check
+
+
+def load_config(path: str | Path, *flags: str) -> Config:
+    return parse_command(["--config", str(path), *flags])[0]
+
+
+def _check_yaml(path: str) -> None:
+    """Name the line of a syntax error, and of a repeated key, which YAML would silently let replace the first."""
+    try:
+        pending = [yaml.compose(Path(path).read_text(encoding="utf-8"))]
+    except UnicodeError:
+        raise UserError(f"{path}: the encoding is not UTF-8. Save the config as UTF-8.") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{path}: cannot read the config: {brief(error)}") from None
+    for node in pending:
+        if isinstance(node, yaml.MappingNode):
+            names = [key.value for key, _ in node.value]
+            for position, (key, value) in enumerate(node.value):
+                if key.value in names[:position]:
+                    raise UserError(f"{path}, line {key.start_mark.line + 1}: '{key.value}' is set twice. Keep one.")
+                pending += [] if value in pending else [value]

@@ -1,0 +1,9 @@
+task: classification
+model: {name: distilbert/distilbert-base-uncased}
+data:
+  train: samples/tickets/train.jsonl
+  eval: {tickets: samples/tickets/eval.jsonl}
+  columns: {text: prompt, label: team}
+train: {epochs: 2, batch_size: 16, lr: 1.0e-4}
+eval: {every: 12, metrics: [accuracy, f1]}
+output_dir: runs/classification

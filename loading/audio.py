@@ -1,0 +1,48 @@
+"""Audio files to mono samples at the rate a model wants."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from errors import UserError, brief
+from imports import require
+from loading.columns import Fields
+
+Clip = str | dict[str, str]  # A path, or the file's bytes as {"base64": ...}.
+
+
+def find_clip(fields: Fields) -> Clip:
+    value = fields.value("audio")
+    if isinstance(value, dict):  # How hub data sets and Parquet store audio.
+        if isinstance(value.get("bytes"), dict):
+            return dict(value["bytes"])
+        value = value.get("path")
+    if not isinstance(value, str) or not value:
+        raise UserError("'audio' must be the path of a WAV, FLAC or MP3 file.")
+    return str(Path(fields.row.folder, Path(value.replace("\\", "/")).expanduser()))
+
+
+def read_clip(clip: Clip, rate: int) -> np.ndarray:
+    soundfile, soxr = require("soundfile", "Reading audio"), require("soxr", "Reading audio")
+    if isinstance(clip, str) and not Path(clip).is_file():
+        raise UserError(f"the audio file {clip} does not exist. Audio paths are relative to the data file.")
+    file: Any = clip if isinstance(clip, str) else io.BytesIO(base64.b64decode(clip["base64"]))
+    name = clip if isinstance(clip, str) else "in this row"
+    try:
+        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise UserError(f"cannot read the audio file {name} ({brief(error)}). Save it as WAV, FLAC or MP3.") from None
+    if not len(channels) or not np.isfinite(channels).all():
+        raise UserError(f"the audio file {name} is empty or damaged. Replace it or remove the row.")
+    samples = channels.mean(axis=1)
+    return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
+
+
+def fit_clip(samples: np.ndarray, extractor: Any) -> tuple[np.ndarray, str | None]:
+    """Cut a clip to what the feature extractor takes, and say so if that lost anything."""
+    limit, rate = extractor.n_samples, extractor.sampling_rate
+    excess = f"{len(samples) / rate:.1f} s of audio, over the model's {limit / rate:.0f} s"
+    return samples[:limit], excess if len(samples) > limit else None

@@ -1,0 +1,122 @@
+"""Before the model loads: refuse what would fail later, and describe the data."""
+
+import numpy as np
+
+from config import Config
+from console import printable, say, table
+from errors import UserError, choices
+from loading.columns import simplify
+from loading.sets import STREAM_PREVIEW, ExampleSet
+from metrics import find_metrics
+from metrics.normalizers import load_normalizer
+from metrics.scoreboard import Group, Scoreboard, flat_name, parse_selector
+from tasks.base import Task
+
+
+def check_options(task: Task) -> None:
+    """The checks that need no data."""
+    config = task.config
+    for role in config.data.columns:
+        if role not in task.roles:
+            raise UserError(
+                f"data.columns: '{role}' is not a role of {config.task}. They are {choices(role, task.roles)}"
+            )
+    for names in [config.eval.metrics or [], *config.eval.metrics_for.values()]:
+        for key, metric in find_metrics(names, config).items():
+            if metric.needs and not set(metric.needs) & set(task.produces):
+                raise UserError(
+                    f"eval.metrics: '{key}' does not fit the task {config.task}: it needs {' or '.join(metric.needs)}, "
+                    f"and the task produces {' and '.join(task.produces)}. Remove it; docs/evaluation.md lists what fits."
+                )
+    load_normalizer(config)
+
+
+def check_sets(task: Task, eval_sets: dict[str, ExampleSet]) -> None:
+    config = task.config
+    columns = {column for data in eval_sets.values() for column in data.summary.columns}
+    groups: dict[str, set[str | None]] = {column: set() for column in config.eval.group_by}
+    for data in eval_sets.values():
+        for column, values in data.summary.groups.items():
+            groups.setdefault(column, set()).update(values)
+    for column, found in groups.items():
+        if eval_sets and found <= {None} and simplify(column) not in map(simplify, columns):
+            raise UserError(
+                f"eval.group_by: no set has a column '{column}'. They have {choices(column, sorted(columns))}"
+            )
+    streamed = any(data.source.streamed for data in eval_sets.values())  # Its later rows may bring more values.
+    for selector in config.eval.metrics_for:
+        set_name, group = parse_selector(selector)
+        if set_name is not None and set_name not in eval_sets:
+            raise UserError(
+                f"eval.metrics_for: no set is named '{set_name}'. The sets are {choices(set_name, eval_sets)}"
+            )
+        for column, value in group.items():
+            if column not in groups:
+                raise UserError(f"eval.metrics_for: '{selector}' needs '{column}' in eval.group_by.")
+            if value not in groups[column] and not streamed:
+                known = choices(str(value), sorted(map(str, groups[column])))
+                raise UserError(f"eval.metrics_for: no row has {column}={value}. The values are {known}")
+    for name, data in eval_sets.items():
+        scoreboard = Scoreboard(config, name)
+        wanted = [key for key, metric in scoreboard.metrics.items() if metric.needs == ("text",)]
+        if wanted and not data.summary.prompts and not data.source.streamed:
+            raise UserError(
+                f"eval.metrics: '{wanted[0]}' compares generated text, but the rows of '{name}' have no prompt to "
+                "generate from. Use eval.metrics_for to give it to other sets only."
+            )
+
+
+def find_best_key(config: Config, eval_sets: dict[str, ExampleSet]) -> tuple[str, bool] | None:
+    """The score that picks best/, and whether higher is better."""
+    valid: dict[str, bool] = {}
+    for name, data in eval_sets.items():
+        if data.summary.targets:
+            scoreboard = Scoreboard(config, name)
+            groups: list[Group] = [
+                {column: value} for column, values in data.summary.groups.items() for value in values
+            ]
+            for group in [{}, *groups]:
+                metrics = {
+                    key: metric
+                    for wanted, found in scoreboard.rules
+                    if all(group.get(column, value) == value for column, value in wanted.items())
+                    for key, metric in found.items()
+                    if key != "cut_off"
+                }
+                valid |= {flat_name(name, group, key): metric.higher_is_better for key, metric in metrics.items()}
+    key = config.checkpoint.best or next(iter(valid), None)
+    if key is None and config.checkpoint.patience:
+        raise UserError("checkpoint.patience needs a score to watch. Set data.eval or data.eval_fraction.")
+    if key is not None and key not in valid:
+        raise UserError(f"checkpoint.best: no score is named '{key}'. The keys are {choices(key, valid)}")
+    return None if key is None else (key, valid[key])
+
+
+def describe(task: Task, train_set: ExampleSet | None, eval_sets: dict[str, ExampleSet], total_steps: int) -> None:
+    header = "set rows tokens targets p50 p90 p99 max dropped truncated no_target in_train"
+    rows: list[list[object]] = [list(header.split())]
+    notes = []
+    sets = [*([train_set] if train_set else []), *eval_sets.values()]
+    for data in sets:
+        summary, compared = data.summary, train_set is not None and data is not train_set
+        shared = int(np.isin(data.contents(), train_set.contents()).sum()) if train_set and compared else "-"
+        lengths = [int(length) for length in np.percentile(data.lengths, [50, 90, 99, 100])]
+        rows.append(
+            [data.name, summary.rows, summary.tokens, summary.targets, *lengths, *summary.lost.values(), shared]
+        )
+        notes += [f"{data.name}: first {kind}: {where}" for kind, where in summary.first_lost.items()]
+        if summary.unlabelled:
+            notes.append(
+                f"{data.name}: {summary.unlabelled} rows have no target, and get predictions only. If they should have "
+                f"one, name its column in data.columns (found: {', '.join(summary.columns)})."
+            )
+        if data.source.streamed:
+            notes.append(f"{data.name}: a stream. These figures are for its first {STREAM_PREVIEW} examples at most.")
+    say("\n".join([table(rows), *notes]))
+    shown = task.show(next(iter(sets[0])))
+    shown = shown if len(shown) <= 1200 else f"{shown[:600]} ... {shown[-600:]}"
+    say(
+        f"\nThe first example of {sets[0].name}, with its targets in [[ ]]:\n"
+        + "\n".join(map(printable, shown.split("\n")))
+    )
+    say(f"\n{total_steps} steps of {task.config.train.batch_size} examples." if train_set else "\nEvaluation only.")

@@ -1,0 +1,57 @@
+"""What a task makes of a row, and of several examples."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Example:
+    """One model input. A row gives one, or several when it is split. Every value must be plain JSON."""
+
+    inputs: dict[str, Any]  # Whatever the task's `collate` needs.
+    length: int  # Its cost in a token budget.
+    targets: int  # The number of terms in its loss.
+    reference: Any = None  # The row's own answer, for metrics.
+    prompt: list[int] | None = None  # Where generation starts, for tasks that generate.
+    labelled: bool = True  # False: the row has no answer, and is only predicted.
+    too_long: str | None = None  # Why it had to be truncated, if it was. data.too_long decides what follows.
+    group: dict[str, str | None] = field(default_factory=dict)
+    # The loader fills in the rest.
+    index: int = 0
+    where: str = ""
+    hash: str = ""
+    row: dict[str, Any] = field(default_factory=dict)
+    new_tokens: int = 0  # Most tokens to generate in this evaluation.
+
+    @property
+    def cost(self) -> int:
+        return self.length + self.new_tokens
+
+
+@dataclass
+class Batch:
+    examples: list[Example]
+    tensors: dict[str, Tensor]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(self.examples, {name: value.to(device, non_blocking=True) for name, value in self.tensors.items()})
+
+    def pin_memory(self) -> "Batch":
+        return Batch(self.examples, {name: value.pin_memory() for name, value in self.tensors.items()})
+
+
+def pad(rows: list[list[int]], value: int, left: bool = False) -> Tensor:
+    width = max(map(len, rows))
+    padded = [[value] * (width - len(row)) + row if left else row + [value] * (width - len(row)) for row in rows]
+    return torch.tensor(padded, dtype=torch.long)
+
+
+def pad_inputs(rows: list[list[int]], pad_id: int, left: bool = False) -> dict[str, Tensor]:
+    """The mask comes from positions, never from ids: the pad token may also be a real one."""
+    return {"input_ids": pad(rows, pad_id, left), "attention_mask": pad([[1] * len(row) for row in rows], 0, left)}

@@ -1,0 +1,56 @@
+"""Metrics by name. They know nothing of models or processes. docs/extending.md shows how to add one."""
+
+from collections.abc import Callable
+from functools import cache
+
+from config import Config
+from errors import UserError, choices
+from imports import import_named
+from metrics import labels, text, tokens
+from metrics.base import Counts, Metric, Record, averaged, per_token
+from metrics.normalizers import load_normalizer
+
+__all__ = ["Counts", "Metric", "Record", "averaged", "find_metrics", "per_token"]
+
+
+def find_metrics(names: list[str], config: Config) -> dict[str, Metric]:
+    """The metrics that these names stand for, under the keys they are logged with."""
+    normalizer: Callable[[], Callable[[str], str]] = cache(lambda: load_normalizer(config))
+
+    def normalize(value: str) -> str:
+        return normalizer()(value)
+
+    built_in = {
+        "loss": tokens.loss,
+        "perplexity": tokens.perplexity,
+        "token_accuracy": tokens.token_accuracy,
+        "top5_accuracy": tokens.top5_accuracy,
+        "accuracy": labels.accuracy,
+        "f1": labels.f1,
+        "entity_f1": labels.entity_f1,
+        "exact_match": text.exact_match(normalize, config.eval.answer_pattern),
+        "wer": text.error_rate(normalize, characters=False),
+        "cer": text.error_rate(normalize, characters=True),
+        **{name: text.rouge(name) for name in ("rouge1", "rouge2", "rougeL")},
+        "bleu": text.bleu,
+        "chrf": text.chrf,
+        "cut_off": text.cut_off,
+    }
+    found = {}
+    for name in names:
+        if name == "rouge":
+            found |= {key: metric for key, metric in built_in.items() if key.startswith("rouge")}
+        elif name in built_in:
+            found[name] = built_in[name]
+        elif "." in name:
+            metric, key = import_named(name, "eval.metrics"), name.rpartition(".")[2]
+            if not (isinstance(metric, Metric) or callable(metric)):
+                raise UserError(f"eval.metrics: '{name}' must be a function of one record, or a Metric.")
+            taken = key in ("loss", "cut_off", "step", "split", "set", "group", "examples", "tokens", "seconds")
+            if taken or any(other != name and other.rpartition(".")[2] == key for other in names):
+                raise UserError(f"eval.metrics: '{name}' would be logged as '{key}', which is taken. Rename it.")
+            found[key] = metric if isinstance(metric, Metric) else averaged(metric)
+        else:
+            valid = choices(name, [*built_in, "rouge"])
+            raise UserError(f"eval.metrics: unknown metric '{name}'. Use my_module.my_metric or one of: {valid}")
+    return found

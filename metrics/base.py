@@ -1,0 +1,67 @@
+"""What a metric is: counts made from one record, and a score made from summed counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# Numbers add up over rows. Lists are joined, for a metric that needs the whole set at once.
+Counts = dict[str, Any]
+Kind = Literal["tokens", "text", "labels", "tags"]
+
+
+@dataclass
+class Record:
+    """All that is kept of one evaluated row."""
+
+    index: int = 0
+    hash: str = ""
+    loss: float = 0.0  # Summed over the row's targets.
+    tokens: int = 0  # The number of targets.
+    values: dict[str, Any] = field(default_factory=dict)  # Sums of per-token metrics; a classifier's probabilities.
+    prediction: Any = None  # Generated text, a label, or a list of labels or tags.
+    reference: Any = None
+    cut_off: bool | None = None  # Whether max_new_tokens ended the text.
+    group: dict[str, str | None] = field(default_factory=dict)
+    row: dict[str, Any] = field(default_factory=dict)  # Every column of the data file.
+
+
+@dataclass(frozen=True)
+class Metric:
+    count: Callable[[Record], Counts | None]  # None leaves the row out.
+    score: Callable[[Counts], float]
+    higher_is_better: bool = True
+    needs: tuple[Kind, ...] = ()  # The task must produce one of these. "text" turns generation on.
+    reductions: dict[str, Callable[[Any, Any], Any]] = field(default_factory=dict)  # See `per_token`.
+
+
+def ratio(sums: Counts) -> float:
+    return sums["sum"] / max(sums["n"], 1)
+
+
+def averaged(function: Callable[[Record], float | None], higher_is_better: bool = True) -> Metric:
+    """The mean over rows of a function of one record. If it reads `record.prediction`, predictions are made for it."""
+
+    def count(record: Record) -> Counts | None:
+        value = function(record)
+        return None if value is None else {"sum": float(value), "n": 1}
+
+    reads_prediction = "prediction" in getattr(getattr(function, "__code__", None), "co_names", ())
+    return Metric(count, ratio, higher_is_better, ("text", "labels", "tags") if reads_prediction else ())
+
+
+def per_token(function: Callable[[Any, Any], Any], higher_is_better: bool = True) -> Metric:
+    """The mean over target tokens of `function(logits, targets)`, which sees one chunk of logits at a time."""
+    name = function.__name__
+
+    def count(record: Record) -> Counts | None:
+        return {"sum": record.values[name], "n": record.tokens} if record.tokens else None
+
+    return Metric(count, ratio, higher_is_better, ("tokens",), {name: function})
+
+
+def add_counts(sums: Counts, counts: Counts) -> None:
+    for key, value in counts.items():
+        if isinstance(value, list):
+            sums.setdefault(key, []).extend(value)
+        else:
+            sums[key] = sums.get(key, 0) + value

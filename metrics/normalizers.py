@@ -1,0 +1,46 @@
+"""Text normalizers for eval.normalizer, and word splitting that works in any script."""
+
+import unicodedata
+from collections.abc import Callable
+
+import regex
+
+from config import Config
+from errors import UserError, brief, choices
+from imports import import_named
+
+# Scripts written without spaces count each character, with its marks, as a word.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
+
+
+def space_out(text: str) -> str:
+    return regex.sub(UNSPACED, r" \g<0> ", text)
+
+
+def words(text: str) -> list[str]:
+    """Lower-case words. On ASCII this is rouge_score's tokenizer, which throws every other script away."""
+    return regex.findall(r"[\p{L}\p{M}\p{N}]+", space_out(unicodedata.normalize("NFC", text).lower()))
+
+
+def basic(text: str) -> str:
+    """Lower case, with no punctuation and single spaces. Combining marks stay."""
+    text = regex.sub(r"['\u2019]", "", unicodedata.normalize("NFKC", text).lower())
+    return " ".join(regex.sub(r"\p{P}", " ", text).split())
+
+
+def load_normalizer(config: Config) -> Callable[[str], str]:
+    name = config.eval.normalizer
+    if name == "whisper_english":
+        from transformers import WhisperTokenizer
+
+        try:  # Its table of spellings comes with Whisper's tokenizer.
+            return WhisperTokenizer.from_pretrained(
+                config.model.name if config.task == "speech" else "openai/whisper-tiny"
+            ).normalize
+        except OSError as error:
+            raise UserError(f"eval.normalizer: whisper_english needs Whisper's tokenizer ({brief(error)}).") from None
+    if name in ("none", "basic"):
+        return basic if name == "basic" else str
+    if "." not in name:
+        raise UserError(f"eval.normalizer: unknown '{name}'. Use {choices(name, ['none', 'basic', 'whisper_english'])}")
+    return import_named(name, "eval.normalizer")

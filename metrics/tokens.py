@@ -1,0 +1,30 @@
+"""Metrics over target tokens."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from metrics.base import Counts, Metric, Record, per_token, ratio
+
+if TYPE_CHECKING:  # Reports use metrics too, and start faster without torch.
+    from torch import Tensor
+
+
+def count_loss(record: Record) -> Counts | None:
+    return {"sum": record.loss, "n": record.tokens} if record.tokens else None
+
+
+loss = Metric(count_loss, ratio, higher_is_better=False)
+perplexity = Metric(count_loss, lambda sums: math.exp(min(ratio(sums), 700)), higher_is_better=False, needs=("tokens",))
+
+
+@per_token
+def token_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.max(dim=-1).indices == targets
+
+
+@per_token
+def top5_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Copy this for a reduction of your own: logits [tokens, vocabulary] and targets [tokens] to a value per token."""
+    return (logits.topk(5, dim=-1).indices == targets[:, None]).any(dim=-1)

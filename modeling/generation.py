@@ -1,0 +1,127 @@
+"""Generate for a batch so that each row gets the text it would get alone. Finished rows leave the batch."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from config import Generate
+from loading.examples import Example
+
+Advance = Callable[[Tensor, list[int]], Tensor]  # (next token of each kept row, which rows are kept) -> next logits
+
+
+@dataclass
+class Generated:
+    text: str
+    cut_off: bool
+
+
+def cache_argument(model: Any) -> str:
+    """transformers is renaming this argument."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+class Decoder:
+    """Chooses tokens and decides when a row is finished. The task supplies the model's side, as an `Advance`."""
+
+    def __init__(self, tokenizer: Any, model_settings: Any, options: Generate, stop_ids: list[int], seed: int) -> None:
+        self.tokenizer, self.settings, self.options = tokenizer, model_settings, options
+        self.stop_ids, self.seed = stop_ids, seed
+        self.penalty = options.repetition_penalty or model_settings.repetition_penalty or 1.0
+
+    def run(self, examples: list[Example], logits: Tensor, advance: Advance) -> list[Generated]:
+        """`logits` are those that follow each prompt."""
+        texts: list[list[int]] = [[] for _ in examples]
+        rules = [self._rules(example, logits.device) for example in examples]
+        draws = [np.random.default_rng([self.seed, example.index]) for example in examples]
+        active = list(range(len(examples)))
+        while True:
+            for place, row in enumerate(active):
+                for rule in rules[row]:  # Each row is judged on its own tokens, so no padding is ever counted.
+                    history = torch.tensor([[*(examples[row].prompt or []), *texts[row]]], device=logits.device)
+                    logits[place] = rule(history, logits[place, None])[0]
+            tokens = self._choose(logits, [draws[row] for row in active])
+            for row, token in zip(active, tokens.tolist(), strict=True):
+                texts[row].append(token)
+            going = [len(texts[row]) < examples[row].new_tokens and not self._stopped(texts[row]) for row in active]
+            if not any(going):
+                return [self._finish(ids) for ids in texts]
+            # Rows from the end fill the gaps, so that most rows stay where they are.
+            spare = [place for place in range(sum(going), len(active)) if going[place]]
+            keep = [place if going[place] else spare.pop() for place in range(sum(going))]
+            active = [active[place] for place in keep]
+            logits = advance(tokens[keep], keep)
+
+    def run_alone(self, model: Any, example: Example, inputs: dict[str, Any]) -> Generated:
+        """One row through transformers' own loop: for beam search, and for models that keep a recurrent state."""
+        options = self.options
+        sampling = (
+            {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0} if options.temperature else {}
+        )
+        torch.manual_seed(self.seed * 1_000_003 + example.index)
+        output = transformers.GenerationMixin.generate(  # Not Whisper's override, which makes a prompt of its own.
+            model,
+            **inputs | sampling,
+            do_sample=bool(sampling),
+            num_beams=options.num_beams,
+            max_new_tokens=example.new_tokens,
+            repetition_penalty=self.penalty,
+            eos_token_id=self.stop_ids,
+            pad_token_id=self.stop_ids[0],
+            stop_strings=options.stop or None,
+            tokenizer=self.tokenizer,
+            use_cache=True,
+        )
+        return self._finish(output[0, len(example.prompt or []) :].tolist())
+
+    def _rules(self, example: Example, device: torch.device) -> list[Any]:
+        """The rules in the model's generation config, in transformers' order."""
+        settings, start, rules = self.settings, len(example.prompt or []), list[Any]()
+        if self.penalty != 1:
+            rules.append(transformers.RepetitionPenaltyLogitsProcessor(self.penalty))
+        if settings.no_repeat_ngram_size:
+            rules.append(transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
+        if settings.bad_words_ids:
+            rules.append(transformers.NoBadWordsLogitsProcessor(settings.bad_words_ids, self.stop_ids))
+        if shortest := start + settings.min_new_tokens if settings.min_new_tokens else settings.min_length:
+            rules.append(transformers.MinLengthLogitsProcessor(shortest, self.stop_ids, str(device)))
+        if settings.forced_bos_token_id is not None:
+            rules.append(transformers.ForcedBOSTokenLogitsProcessor(settings.forced_bos_token_id))
+        if (eos := settings.forced_eos_token_id) is not None:
+            rules.append(transformers.ForcedEOSTokenLogitsProcessor(start + example.new_tokens, eos, str(device)))
+        if settings.suppress_tokens:
+            rules.append(transformers.SuppressTokensLogitsProcessor(settings.suppress_tokens, str(device)))
+        if at_start := settings.begin_suppress_tokens:
+            rules.append(transformers.SuppressTokensAtBeginLogitsProcessor(at_start, start, str(device)))
+        return rules
+
+    def _choose(self, logits: Tensor, draws: list[np.random.Generator]) -> Tensor:
+        if not self.options.temperature:
+            return logits.max(dim=-1).indices
+        probabilities, ids = (logits / self.options.temperature).softmax(-1).sort(descending=True, stable=True)
+        totals = probabilities.cumsum(-1)
+        kept = (probabilities * (totals - probabilities < self.options.top_p)).sum(-1, keepdim=True)
+        points = kept * torch.tensor([[draw.random()] for draw in draws], device=logits.device)
+        return ids.gather(1, torch.searchsorted(totals, points).clamp(max=ids.shape[1] - 1))[:, 0]
+
+    def _stopped(self, ids: list[int]) -> bool:
+        if ids[-1] in self.stop_ids or not self.options.stop:
+            return ids[-1] in self.stop_ids
+        # A token is at least one byte, so a stop string that has just appeared lies within these last tokens.
+        tail = self._decode(ids[-max(len(stop.encode()) for stop in self.options.stop) - 1 :])
+        return any(stop in tail for stop in self.options.stop)
+
+    def _finish(self, ids: list[int]) -> Generated:
+        kept = next((ids[:position] for position, token in enumerate(ids) if token in self.stop_ids), ids)
+        text = self._decode(kept)
+        ends = [text.index(stop) for stop in self.options.stop if stop in text]
+        return Generated(text[: min(ends, default=None)], cut_off=len(kept) == len(ids) and not ends)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True)

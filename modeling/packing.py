@@ -1,0 +1,138 @@
+"""Run rows with no padding, and compute a prefix that they share (a system prompt) once.
+
+The model sees one long sequence with each distinct token in it once. Only attention needs to know about rows, so
+we register an attention function with transformers that lays the tokens out as rows again, and packs the result.
+No token ever attends to another row's.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from loading.examples import Batch
+
+
+def pack(rows: list[list[int]]) -> dict[str, Tensor]:
+    """`slots[row, position]` is where a token stands in the packed sequence; `origins` leads back into `slots`."""
+    width = max(map(len, rows))
+    slots = np.zeros((len(rows), width), dtype=np.int64)
+    ids: list[int] = []
+    origins: list[int] = []
+    previous = None
+    # In sorted order, a row shares more with the row before it than with any earlier one.
+    for number in sorted(range(len(rows)), key=rows.__getitem__):
+        row, shared = rows[number], 0
+        if previous is not None:
+            pairs = enumerate(zip(row, rows[previous], strict=False))
+            shared = next((position for position, (a, b) in pairs if a != b), min(len(row), len(rows[previous])))
+            slots[number, :shared] = slots[previous, :shared]
+        slots[number, shared : len(row)] = range(len(ids), len(ids) + len(row) - shared)
+        slots[number, len(row) :] = slots[number, len(row) - 1]  # Padding on the right, which causal attention ignores.
+        ids += row[shared:]
+        origins += range(number * width + shared, number * width + len(row))
+        previous = number
+    return {"input_ids": torch.tensor([ids]), "slots": torch.from_numpy(slots), "origins": torch.tensor(origins)}
+
+
+@dataclass
+class Packed:
+    """The layout of a packed batch. With `prompts` (their slots), it keeps the keys and values that generation needs."""
+
+    slots: Tensor
+    origins: Tensor
+    prompts: Tensor | None = None
+    memory: dict[int, list[Tensor]] = field(default_factory=dict)
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> Tensor:
+        if self.prompts is not None:
+            self.memory[module.layer_idx] = [_as_rows(states, self.prompts).contiguous() for states in (key, value)]
+        query, key, value = (_as_rows(states, self.slots) for states in (query, key, value))
+        output, _ = _sdpa(module, query, key, value, None, **arguments)
+        return output.flatten(0, 1).index_select(0, self.origins)[None]
+
+
+def _as_rows(states: Tensor, slots: Tensor) -> Tensor:
+    """[1, heads, tokens, size] to [rows, heads, width, size]."""
+    return states[0].transpose(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+
+
+def run_packed(model: Any, batch: Batch, prompts: Tensor | None = None) -> tuple[Tensor, Packed]:
+    """The last hidden state of each packed token."""
+    layout = Packed(batch["slots"], batch["origins"], prompts)
+    positions = batch["origins"] % batch["slots"].shape[1]
+    return _run(model, batch["input_ids"], positions[None], layout)[0], layout
+
+
+def _run(model: Any, ids: Tensor, positions: Tensor, layout: Any) -> Tensor:
+    unused_mask = ids.new_ones((1, 1, 1, 1), dtype=torch.bool)  # Given a 4D mask, the model builds none of its own.
+    return model.base_model(
+        input_ids=ids, position_ids=positions, attention_mask=unused_mask, use_cache=False, layout=layout
+    ).last_hidden_state
+
+
+class Continuation:
+    """Generate from the keys and values that scoring left behind, so that no prompt is computed twice."""
+
+    def __init__(self, model: Any, layout: Packed, lengths: list[int]) -> None:
+        self.model, self.memory = model, layout.memory
+        self.lengths = list(lengths)
+
+    def advance(self, tokens: Tensor, keep: list[int]) -> Tensor:
+        """Keep only these rows, append a token to each, and return their hidden states."""
+        if len(keep) < len(self.lengths):
+            for stores in self.memory.values():
+                for number, store in enumerate(stores):
+                    for place, row in enumerate(keep):
+                        if place != row:
+                            store[place] = store[row]
+                    stores[number] = store[: len(keep)]
+        self.lengths = [self.lengths[row] + 1 for row in keep]
+        self.positions = torch.tensor(self.lengths, device=tokens.device) - 1
+        self.rows = torch.arange(len(keep), device=tokens.device)
+        self.mask = torch.arange(max(self.lengths), device=tokens.device) <= self.positions[:, None, None, None]
+        return _run(self.model, tokens[:, None], self.positions[:, None], self)[:, 0]
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> Tensor:
+        keys, values = self.memory[module.layer_idx]
+        keys[self.rows, :, self.positions], values[self.rows, :, self.positions] = key[:, :, 0], value[:, :, 0]
+        width = self.mask.shape[-1]
+        # Query heads that share a key head go in as that head's queries, so the keys are read once and not copied.
+        grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1])
+        output = F.scaled_dot_product_attention(
+            grouped, keys[:, :, :width], values[:, :, :width], self.mask, scale=arguments.get("scaling")
+        )
+        return output.reshape(len(query), 1, query.shape[1], -1)
+
+
+def can_pack(model: Any, longest: int) -> bool:
+    """Whether every layer mixes tokens through plain causal attention alone, for rows up to this length."""
+    config = model.config
+    window = getattr(config, "sliding_window", None)
+    return (
+        model.is_backend_compatible()
+        and config._attn_implementation in ("sdpa", "packed_rows")
+        and not config.sub_configs
+        and not getattr(model, "_is_stateful", False)
+        and set(getattr(config, "layer_types", None) or []) <= {"full_attention", "sliding_attention"}
+        and (not window or window >= longest)
+    )
+
+
+_sdpa = AttentionInterface()["sdpa"]
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, layout: Any = None, **arguments: Any
+) -> tuple[Tensor, None]:
+    if layout is None:  # An ordinary call of the model works as before.
+        return _sdpa(module, query, key, value, attention_mask, **arguments)
+    return layout.attend(module, query, key, value, **arguments), None
+
+
+AttentionInterface.register("packed_rows", _attention)
+AttentionMaskInterface.register("packed_rows", AttentionMaskInterface()["sdpa"])

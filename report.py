@@ -1,0 +1,46 @@
+"""Did training help, where did it hurt, and is that more than noise? No model is loaded.
+
+python report.py RUN                       refresh RUN/report.html and report.json
+python report.py RUN_A RUN_B               compare two runs row by row
+python report.py RUN --metrics chrf        rescore the stored predictions, into RUN/rescored
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from errors import UserError, exit_on_error
+from reporting.page import summarize, write_report
+from reporting.rescore import rescore
+from reporting.runs import Run
+from reporting.verdict import compare_runs, study_run
+
+
+def report(paths: list[Path], metrics: list[str], group_by: list[str]) -> str:
+    """Write the page and its JSON, and return the verdict as text."""
+    runs = [Run(path) for path in paths]
+    if metrics or group_by:
+        if len(runs) > 1:
+            raise UserError("Rescore each run alone, then compare their rescored folders.")
+        runs = [Run(rescore(runs[0], metrics, group_by))]
+    if len(runs) == 1:
+        findings, page = study_run(runs[0]), runs[0].path / "report.html"
+    else:
+        findings, page = compare_runs(*runs), runs[1].path / f"compared-with-{runs[0].path.name}.html"
+    write_report(runs, findings, page)
+    return f"{summarize(findings)}\nReport: {page}"
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="A run folder.")
+    parser.add_argument("other", type=Path, nargs="?", help="A second run, judged against the first.")
+    parser.add_argument("--metrics", nargs="+", default=[], help="Metrics to add: names, or my_module.my_metric.")
+    parser.add_argument("--group_by", nargs="+", default=[], help="Columns of the data to add as groups.")
+    options = parser.parse_args(arguments)
+    with exit_on_error():
+        print(report([options.run, *filter(None, [options.other])], options.metrics, options.group_by))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

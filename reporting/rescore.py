@@ -1,0 +1,72 @@
+"""New metrics or groups for a run, from its predictions files. The result is a run folder of its own."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from errors import UserError, choices
+from loading.columns import find_column, group_of
+from metrics import Record, find_metrics
+from metrics.scoreboard import Scoreboard
+from reporting.runs import Run
+from saving.files import json_lines, replacing
+
+
+def rescore(run: Run, metrics: list[str], group_by: list[str]) -> Path:
+    """Writes RUN/rescored, with the run's own metrics and groups and the new ones. The original is left alone."""
+    options, target = run.config.eval, run.path / "rescored"
+    options.metrics = list(dict.fromkeys([*(options.metrics or []), *metrics]))
+    new_keys = set(find_metrics(metrics, run.config))
+    new_columns = [column for column in group_by if column not in options.group_by]
+    options.group_by += new_columns
+    seen_columns: set[str] = set()
+    with run.at_home(), replacing(target) as folder, json_lines(folder / "metrics.jsonl") as log:
+        for line in run.log:
+            name, step = line.get("set", ""), line["step"]
+            if line["split"] == "train":
+                log(line)
+            elif not line["group"] and step in run.steps.get(name, []):
+                scoreboard = Scoreboard(run.config, name)
+                with json_lines(folder / "predictions" / name / f"step-{step:06d}.jsonl") as write:
+                    for record in _records(run, name, step):
+                        seen_columns.update(record.row)
+                        record.group |= group_of(record.row, new_columns)
+                        _check_fit(scoreboard, record, new_keys)
+                        write(scoreboard.add(record))
+                result = scoreboard.result()
+                result.seconds = line["seconds"]
+                result.lost = {kind: line.get(kind, 0) for kind in ("dropped", "truncated", "no_target")}
+                for scored in result.lines(step):
+                    log(scored)
+                new_keys -= set(result.scores)
+        if new_keys:
+            raise UserError(f"{', '.join(sorted(new_keys))}: this run stored no predictions to score. Evaluate again.")
+        for column in new_columns:
+            if find_column(dict.fromkeys(seen_columns), column) is None:
+                raise UserError(f"No set has a column '{column}'. They have {choices(column, sorted(seen_columns))}")
+        shutil.copy(run.path / "run.json", folder)
+        (folder / "config.yaml").write_text(run.config.to_yaml(), encoding="utf-8")
+    return target
+
+
+def _records(run: Run, set_name: str, step: int) -> Iterator[Record]:
+    rows = run.rows(set_name)
+    for line in run.predictions(set_name, step):
+        row = next((row for row in rows if row.index == line["index"]), None)
+        if row is None or row.hash != line["hash"]:
+            raise UserError(
+                f"Row {line['index']} of '{set_name}' has changed since the run. Restore the data to rescore."
+            )
+        del line["counts"]
+        yield Record(**line, row=row.data)
+
+
+def _check_fit(scoreboard: Scoreboard, record: Record, keys: set[str]) -> None:
+    kind: Any = "text" if record.cut_off is not None else "tags" if "words" in record.values else "labels"
+    for key in keys:
+        metric = scoreboard.metrics[key]
+        if record.tokens and not metric.reductions.keys() <= record.values.keys():
+            raise UserError(f"{key} needs the model's logits, which are never stored. Evaluate again with it.")
+        if record.prediction is not None and metric.needs not in ((), ("tokens",)) and kind not in metric.needs:
+            raise UserError(f"{key} needs {' or '.join(metric.needs)}, but this run predicted {kind}.")

@@ -1,0 +1,132 @@
+"""Fit the hardware: find the training token budget, and survive running out of memory in evaluation."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from config import Config
+from console import say
+from errors import UserError
+from loading.batches import cut, padded_size, step_examples
+from loading.examples import Batch, Example
+from loading.sets import ExampleSet
+from running.modes import Objective
+from tasks.base import Task
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    texts = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in texts)
+
+
+def _release() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+
+
+def _too_big(example: Example, remedies: str) -> UserError:
+    return UserError(f"{example.where}: this row alone ({example.cost} tokens) does not fit in memory. {remedies}")
+
+
+def fit_train_budget(accelerator: Accelerator, objective: Objective, data: ExampleSet) -> int:
+    """Try the costliest micro-batches, and halve the budget until they fit. All ranks get the lowest result."""
+    config = objective.task.config
+    wanted = budget = config.train.max_batch_tokens or (2048 if accelerator.device.type == "cpu" else 16384)
+    rows = -(-config.train.batch_size // accelerator.num_processes)
+    samples = [data.longest(rows), *(examples[:rows] for examples in islice(step_examples(config, data, 0), 8))]
+    while True:
+        batches = [batch for examples in samples for batch in cut(examples, budget)]
+        longest, fullest = batches[0], max(batches, key=lambda batch: sum(example.cost for example in batch))
+        trials = [longest] if fullest is longest else [longest, fullest]
+        failed = next((batch for batch in trials if not _trains(accelerator, objective, batch)), None)
+        if failed is None:
+            break
+        if len(failed) == 1:
+            raise _too_big(failed[0], "Lower model.max_length, or set train.gradient_checkpointing or model.lora.")
+        budget = padded_size(failed) // 2
+    budget = int(accelerator.gather(torch.tensor([budget], device=accelerator.device)).min())
+    if budget < wanted:
+        say(f"Lowered train.max_batch_tokens from {wanted} to {budget}, to fit in memory.")
+    return budget
+
+
+def _trains(accelerator: Accelerator, objective: Objective, examples: list[Example]) -> bool:
+    trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    copies = 3 if accelerator.num_processes > 1 else 2  # AdamW's two moments, and DDP's buckets.
+    try:
+        reserved = [torch.empty_like(parameter) for parameter in trained * copies]
+        for parameter in trained:  # Later micro-batches run beside the gradients of earlier ones.
+            parameter.grad = torch.zeros_like(parameter)
+        with accelerator.autocast():
+            total, _ = objective(Batch(examples, objective.task.collate(examples)).to(accelerator.device))
+        total.backward()
+        del reserved
+        return True
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return False
+    finally:
+        objective.zero_grad()
+
+
+@contextmanager
+def explain_out_of_memory(step: int, budget: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"Out of memory in training step {step}. Lower train.max_batch_tokens (now {budget}) and run the same "
+            "command again: the run resumes from its last checkpoint."
+        ) from None
+
+
+def eval_budget(config: Config, device: torch.device, generating: bool) -> int:
+    """Generation reads all weights for each new token, so it gains far more from large batches than scoring does."""
+    scoring, generation = (1024, 16384) if device.type == "cpu" else (16384, 65536)
+    return config.eval.max_batch_tokens or (generation if generating else scoring)
+
+
+class BatchScorer:
+    """Reduces a batch to a small result per example. Out of memory, it lowers this rank's budget and redoes the batch."""
+
+    def __init__(self, model: Any, task: Task, device: torch.device) -> None:
+        self.model, self.task, self.device = model, task, device
+        self.budget = float("inf")
+
+    def __call__(self, batch: Batch) -> list[dict[str, Any]]:
+        examples = batch.examples
+        if len(examples) == 1 or padded_size(examples) <= self.budget:
+            try:
+                return self._reduce(batch.to(self.device))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            _release()
+            if len(examples) == 1:
+                raise _too_big(examples[0], "Lower model.max_length or eval.generate.max_new_tokens.")
+            self.budget = padded_size(examples) // 2
+        halves = examples[: len(examples) // 2], examples[len(examples) // 2 :]
+        return [result for half in halves for result in self(Batch(half, self.task.collate(half)))]
+
+    def _reduce(self, batch: Batch) -> list[dict[str, Any]]:
+        scores = self.task.score(self.model, batch)
+        values = {name: value.tolist() if torch.is_tensor(value) else value for name, value in scores.values.items()}
+        results: list[dict[str, Any]] = [
+            {"loss": loss, "values": {name: value[row] for name, value in values.items()}}
+            for row, loss in enumerate(scores.loss.tolist())
+        ]
+        for result, prediction in zip(results, scores.predictions or [], strict=False):
+            result["prediction"] = prediction
+        if batch.examples[0].new_tokens:
+            for result, generated in zip(results, self.task.generate(self.model, batch, scores), strict=True):
+                result |= {"prediction": generated.text, "cut_off": generated.cut_off}
+        return results

@@ -1,0 +1,111 @@
+"""Write the sample data again: python samples/make_samples.py (needs espeak-ng on the PATH)."""
+
+import json
+import random
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import soundfile
+import soxr
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+HERE = Path(__file__).parent
+# The last wording of each team is used for evaluation only.
+WORDINGS = {
+    "billing": [
+        "I was charged twice for the {item} in order {order}.",
+        "The invoice for order {order} shows the wrong price for my {item}.",
+        "Why did my card pay extra for the {item}? It is order {order}.",
+        "Order {order}: the discount on the {item} is missing from my bill.",
+        "You charged my card too much for the {item}, order {order}.",
+    ],
+    "shipping": [
+        "My {item} from order {order} has not arrived in {city}.",
+        "Where is the parcel with my {item}? The order is {order}.",
+        "Tracking for order {order} says that the {item} is stuck in {city}.",
+        "Please deliver the {item} in order {order} to {city} instead.",
+        "The parcel for order {order} is late and my {item} has not reached {city}.",
+    ],
+    "repairs": [
+        "The {item} from order {order} stopped working after a day.",
+        "My {item} is broken and makes an odd noise. Order {order}.",
+        "Can you fix the cracked {item} that came in order {order}?",
+        "Order {order}: the {item} will not switch on any more.",
+        "The {item} in order {order} is cracked and has stopped working.",
+    ],
+}
+ITEMS = ["kettle", "lamp", "toaster", "blender", "radio", "heater", "camera", "printer", "fan", "speaker"]
+CITIES = ["Oslo", "Lisbon", "Nairobi", "Osaka", "Lima", "Cape Town", "New Delhi", "Quito"]
+
+
+def write(name: str, rows: list[dict[str, Any]]) -> None:
+    (HERE / name).parent.mkdir(exist_ok=True)
+    (HERE / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def tickets(split: str, count: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Support messages with the line that routes them, and the same messages as tagged words."""
+    pick, rows, tagged = random.Random(split), [], []
+    for number in range(count):
+        team = list(WORDINGS)[number % 3]
+        wording = pick.choice(WORDINGS[team][:-1] if split == "train" else WORDINGS[team][-1:])
+        slots = {"item": pick.choice(ITEMS), "order": str(pick.randrange(100, 1000)), "city": pick.choice(CITIES)}
+        answer = f"{team} | {slots['item']} | #{slots['order']}"
+        rows.append({"prompt": wording.format(**slots), "completion": answer, "team": team})
+        words, tags = [], []
+        for word in (word.strip(".,?:") for word in wording.split()):
+            parts = word.format(**slots).split()
+            words += parts
+            tags += [f"{'I' if n else 'B'}-{word[1:-1].upper()}" if "{" in word else "O" for n in range(len(parts))]
+        tagged.append({"tokens": words, "tags": tags})
+    return rows, tagged
+
+
+def speak(text: str, voice: str) -> dict[str, str]:
+    name = f"audio/{voice}-{text.replace(' ', '-')}.flac"
+    (HERE / "speech/audio").mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        subprocess.run(["espeak-ng", "-v", voice, "-s", "160", "-w", file.name, text], check=True)
+        samples, rate = soundfile.read(file.name)
+    soundfile.write(HERE / "speech" / name, soxr.resample(samples, rate, 8000) * 0.9, 8000)
+    return {"audio": name, "text": text, "voice": voice}
+
+
+def tiny_audio_chat(folder: Path, tokenizer: Any, seconds: int) -> None:
+    """A Qwen2-Audio with random weights, small enough for any machine."""
+    tokenizer.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], special_tokens=True)
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    text = transformers.Qwen2Config(vocab_size=len(tokenizer), num_key_value_heads=2, **sizes)
+    tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
+    audio = transformers.Qwen2AudioEncoderConfig(num_mel_bins=80, max_source_positions=50 * seconds, **tower)
+    audio_id = tokenizer.convert_tokens_to_ids("<|AUDIO|>")
+    config = transformers.Qwen2AudioConfig(audio_config=audio, text_config=text, audio_token_index=audio_id)
+    torch.manual_seed(0)
+    transformers.Qwen2AudioForConditionalGeneration(config).save_pretrained(folder)
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
+    transformers.Qwen2AudioProcessor(extractor, tokenizer).save_pretrained(folder)
+
+
+def main() -> None:
+    texts = []
+    for split, count, items in (("train", 192, ITEMS[:6]), ("eval", 60, ITEMS[6:9])):
+        rows, tagged = tickets(split, count)
+        write(f"tickets/{split}.jsonl", rows)
+        write(f"tagged/{split}.jsonl", tagged)
+        spoken = [speak(f"my {item} is broken", voice) for item in items for voice in ("en-us", "en-gb")]
+        write(f"speech/{split}.jsonl", spoken)
+        heard = [{"audio": f"../speech/{r['audio']}", "prompt": "Transcribe.", "completion": r["text"]} for r in spoken]
+        write(f"mixed/{split}.jsonl", heard + rows[: len(heard)])
+        texts += [f"system user assistant {row['prompt']} {row['completion']}" for row in rows + heard]
+    vocabulary = ByteLevelBPETokenizer()
+    vocabulary.train_from_iterator(texts, 450, special_tokens=["<|im_start|>", "<|im_end|>"], show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary._tokenizer, eos_token="<|im_end|>")
+    tiny_audio_chat(HERE / "tiny-audio-chat", tokenizer, seconds=4)
+
+
+if __name__ == "__main__":
+    main()

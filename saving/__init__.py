@@ -1,0 +1,1 @@
+"""The run folder: its identity, checkpoints, models, logs and predictions."""

@@ -1,0 +1,76 @@
+"""What the two classification tasks share: the names of the classes, and their order."""
+
+from abc import abstractmethod
+from contextlib import suppress
+from typing import Any
+
+from errors import UserError, choices
+from loading.columns import Fields, as_text
+from loading.sources import RowSource
+from tasks.base import Task
+
+MAX_LABELS = 20_000
+
+
+def label_name(value: Any, column: str) -> str:
+    """1, 1.0 and " 1" are one label."""
+    name = as_text(int(value) if isinstance(value, float) and value.is_integer() else value, column).strip()
+    if not name:
+        raise UserError(f"'{column}' is empty. Fill it in or remove the row.")
+    return name
+
+
+class LabelledTask(Task):
+    head_suffix: str  # How the name of an architecture with this head ends.
+    labels: list[str]
+
+    @abstractmethod
+    def read_labels(self, fields: Fields) -> list[str]:
+        """The labels of one row."""
+
+    def study(self, sources: list[RowSource]) -> None:
+        """model.labels if set; else those of the model's head, in its order; else those of the first set, sorted."""
+        has_head = any(name.endswith(self.head_suffix) for name in self.model_config.architectures or [])
+        own = [str(name) for _, name in sorted(self.model_config.id2label.items())] if has_head else []
+        given = [str(name) for name in self.config.model.labels or []]
+        self.labels = own if own and (not given or set(given) == set(own)) else given or self._scan(sources[0])
+        self.new_head = self.labels != own
+        self.label_ids = {name: number for number, name in enumerate(self.labels)}
+        if len(self.label_ids) < max(2, len(self.labels)):
+            raise UserError(f"There must be two or more distinct labels, not {self.labels}. Set model.labels.")
+
+    def _scan(self, source: RowSource) -> list[str]:
+        if source.streamed:
+            raise UserError("A stream cannot be searched for its labels. List them in model.labels.")
+        found: set[str] = set()
+        problem = f"{source.label}: it has no rows."
+        for row in source:
+            try:
+                found.update(self.read_labels(Fields(row, self.config.data.columns, training=True)))
+            except UserError as error:  # Encoding lists the bad rows, unless all are bad.
+                problem = f"{row.where}: {row.problem or error}"
+            if len(found) > MAX_LABELS:
+                raise UserError(f"{source.label}: over {MAX_LABELS:,} labels, the limit. Check data.columns.")
+        if not found:
+            raise UserError(problem)
+        with suppress(ValueError):
+            return sorted(sorted(found), key=int)
+        return sorted(found)
+
+    def label_id(self, name: str) -> int:
+        """A number that is not itself a label's name stands for the label with that id."""
+        if name in self.label_ids:
+            return self.label_ids[name]
+        if name.isdecimal() and int(name) < len(self.labels) and not any(label.isdecimal() for label in self.labels):
+            return int(name)
+        raise UserError(
+            f"the label '{name}' is not one of {choices(name, self.labels)} "
+            "Mend the row, or list your labels in model.labels to train a new head."
+        )
+
+    def fingerprint(self) -> list[Any]:
+        return [*super().fingerprint(), self.labels]
+
+    def model_arguments(self) -> dict[str, Any]:
+        names = {"id2label": dict(enumerate(self.labels)), "label2id": self.label_ids}
+        return names | {"ignore_mismatched_sizes": True} if self.new_head else {}

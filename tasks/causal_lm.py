@@ -1,0 +1,176 @@
+"""Chat and plain text with a decoder-only model."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from config import Config
+from loading.columns import Fields
+from loading.conversations import Message, read_conversation
+from loading.examples import Batch, Example, pad_inputs
+from modeling.chat import Chat, Tokens
+from modeling.generation import Generated, cache_argument
+from modeling.head import compute_dtype
+from modeling.packing import Continuation, can_pack, pack, run_packed
+from modeling.pretrained import without_lora_wrapper
+from tasks._language_model import LanguageModelTask, agree, mark_targets, target_tensors
+from tasks.base import Scores
+
+
+class CausalLM(LanguageModelTask):
+    auto_class: Any = AutoModelForCausalLM
+    roles: tuple[str, ...] = (
+        *("messages", "prompt", "completion", "text", "system", "tools"),
+        *("conversations", "instruction", "input", "output"),  # ShareGPT and Alpaca
+    )
+    lora_task: str | None = "CAUSAL_LM"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.chat = Chat(self.tokenizer, config.model.chat_template_kwargs)
+        self.packed = False
+
+    def encode(self, fields: Fields) -> list[Example]:
+        messages = read_conversation(fields)
+        if messages is not None:
+            return self.encode_chat(messages, fields)
+        # Long text is split. Pieces overlap by one token, so that every token is a target exactly once.
+        ids = self.chat.plain_text(fields.text("text")).ids
+        pieces = [ids[start : start + self.max_length] for start in range(0, len(ids) - 1, max(self.max_length - 1, 1))]
+        return [self.example(Tokens(piece, [(1, len(piece))])) for piece in pieces]
+
+    def encode_chat(self, messages: list[Message], fields: Fields) -> list[Example]:
+        tools = fields.items("tools") if fields.get("tools") else None
+        examples = [self.example(tokens) for tokens in self.tokenize(messages, tools)]
+        if fields.training:
+            return examples
+        answers = [n for n, m in enumerate(messages) if n and m["role"] == "assistant" and m.get("weight", 1)]
+        prompt = self.tokenize_prompt(messages[: max(answers, default=None)], tools)
+        prompt, too_long = prompt[-min(self.max_length, self.position_limit - 1) :], self.excess(len(prompt))
+        if not answers and messages[-1]["role"] != "assistant" and prompt:
+            return [Example({"input_ids": prompt, "spans": []}, len(prompt), 0, None, prompt, False, too_long)]
+        if examples and prompt:
+            examples[-1].prompt, examples[-1].reference = prompt, messages[answers[-1]]["content"]
+        return examples
+
+    def tokenize(self, messages: list[Message], tools: Any) -> list[Tokens]:
+        return self.chat.encode(messages, tools)
+
+    def tokenize_prompt(self, messages: list[Message], tools: Any) -> list[int]:
+        return self.chat.prompt(messages, tools)
+
+    def example(self, tokens: Tokens) -> Example:
+        ids = tokens.ids[: self.max_length]
+        spans = [(start, min(end, len(ids))) for start, end in tokens.spans if start < min(end, len(ids))]
+        targets = sum(end - start for start, end in spans)
+        return Example({"input_ids": ids, "spans": spans}, len(ids), targets, too_long=self.excess(len(tokens.ids)))
+
+    def show(self, example: Example) -> str:
+        return mark_targets(self.tokenizer, example.inputs["input_ids"], example.inputs["spans"])
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        rows, spans = ([example.inputs[name] for example in examples] for name in ("input_ids", "spans"))
+        if not self.packed:
+            return pad_inputs(rows, self.pad_id) | target_tensors(rows, spans, max(map(len, rows)))
+        # A row's last token predicts nothing, so it is not computed. A prompt is nearly always the start of its
+        # row, and generation then starts from that row's keys and values. Any other prompt is packed as a row.
+        inputs = [
+            row[:-1] if example.labelled and len(row) > 1 else row for row, example in zip(rows, examples, strict=True)
+        ]
+        starts = []
+        for number, example in enumerate(examples):
+            if example.new_tokens and (prompt := example.prompt):
+                is_start = inputs[number][: len(prompt)] == prompt
+                starts.append(number if is_start else len(inputs))
+                inputs += [] if is_start else [prompt]
+        tensors = pack(inputs)
+        return (
+            tensors | target_tensors(rows, spans, tensors["slots"]) | {"starts": torch.tensor(starts, dtype=torch.long)}
+        )
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        model = without_lora_wrapper(model)
+        if not self.packed:
+            inputs = {
+                name: value for name, value in batch.tensors.items() if name not in ("targets", "owners", "places")
+            }
+            return self.reduce(model, self.states(model, inputs | {"use_cache": False}), batch)
+        prompt_slots = None
+        if len(batch["starts"]):  # Room for each prompt and its new tokens. What lies past a prompt is overwritten.
+            width = max(len(example.prompt or []) + example.new_tokens for example in batch.examples)
+            columns = torch.arange(width, device=model.device).clamp(max=batch["slots"].shape[1] - 1)
+            prompt_slots = batch["slots"][batch["starts"]][:, columns]
+        states, layout = run_packed(model, batch, prompt_slots)
+        scores = self.reduce(model, states, batch)
+        scores.context = (states, layout) if prompt_slots is not None else None
+        return scores
+
+    def generate(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
+        model = without_lora_wrapper(model)
+        if self.config.eval.generate.num_beams > 1 or getattr(model, "_is_stateful", False):
+            alone = (self.prompt_inputs(model, batch, scores, [row]) for row in range(len(batch.examples)))
+            return [self.decoder.run_alone(model, *pair) for pair in zip(batch.examples, alone, strict=True)]
+        if not self.packed:
+            return self.generate_padded(model, batch, scores)
+        states, layout = scores.context
+        lengths = [len(example.prompt or []) for example in batch.examples]
+        last = layout.prompts[range(len(lengths)), [length - 1 for length in lengths]]
+        rows = Continuation(model, layout, lengths)
+        logits = self.head.logits(states[last])
+        return self.decoder.run(
+            batch.examples, logits, lambda tokens, keep: self.head.logits(rows.advance(tokens, keep))
+        )
+
+    def prompt_inputs(self, model: Any, batch: Batch, scores: Scores, rows: list[int]) -> dict[str, Any]:
+        inputs = pad_inputs([batch.examples[row].prompt or [] for row in rows], self.pad_id, left=True)
+        return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+    def generate_padded(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
+        """For a model that cannot be packed: prompts padded on the left, and transformers' own cache."""
+        prompts = self.prompt_inputs(model, batch, scores, list(range(len(batch.examples))))
+        mask, cache = prompts.pop("attention_mask"), DynamicCache(config=model.config)
+        takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+
+        def next_logits(inputs: dict[str, Any], width: int) -> Tensor:
+            inputs |= {"attention_mask": mask, cache_argument(model): cache, "use_cache": True}
+            if takes_positions:
+                inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
+            return self.head.logits(self.states(model, inputs)[:, -1])
+
+        def advance(tokens: Tensor, keep: list[int]) -> Tensor:
+            nonlocal mask
+            if len(keep) < len(mask):
+                cache.reorder_cache(torch.tensor(keep, device=mask.device))
+            mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
+            return next_logits({"input_ids": tokens[:, None]}, 1)
+
+        return self.decoder.run(batch.examples, next_logits(prompts, mask.shape[1]), advance)
+
+    def end_of_turn_ids(self) -> list[int]:
+        return [self.tokenizer.convert_tokens_to_ids(self.chat.end_of_turn)] if self.chat.end_of_turn else []
+
+    def probe(self, model: Any) -> dict[str, Tensor]:
+        return pad_inputs([[5, 6, 7, 8], [5, 6, 9, 10]], self.pad_id)
+
+    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        return model.base_model(**inputs).last_hidden_state
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        model = without_lora_wrapper(model)
+        self.packed = False
+        if self.head.linear is not None and can_pack(model, self.max_length + self.config.eval.generate.max_new_tokens):
+            ids = self.probe(model)["input_ids"]
+            batch = Batch([], pack(ids.tolist())).to(model.device)
+            own = self.hidden_states(model, {"input_ids": ids.to(model.device)})
+            model.set_attn_implementation("packed_rows")
+            try:  # Trust packing only if it gives the model's own result.
+                states, layout = run_packed(model, batch, batch["slots"])
+                self.packed = bool(layout.memory) and agree(states[batch["slots"]], own, compute_dtype(own))
+            except (AttributeError, TypeError, ValueError, RuntimeError):
+                self.packed = False
+            if not self.packed:
+                model.set_attn_implementation("sdpa")

@@ -1,0 +1,103 @@
+"""One label, or a list of labels, for a text or a pair of texts."""
+
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from errors import UserError
+from loading.columns import Fields
+from loading.examples import Batch, Example, pad, pad_inputs
+from loading.sources import RowSource
+from tasks._labelled import LabelledTask, label_name
+from tasks.base import Scores
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.startswith("[") and value.endswith("]"))
+
+
+class Classification(LabelledTask):
+    auto_class = AutoModelForSequenceClassification
+    roles = ("text", "text_pair", "label")
+    produces = ("labels",)
+    usual_metrics = ("accuracy", "f1")
+    lora_task = "SEQ_CLS"
+    head_suffix = "ForSequenceClassification"
+
+    def read_labels(self, fields: Fields) -> list[str]:
+        values = fields.items("label") if is_list(fields.value("label")) else [fields.value("label")]
+        return [label_name(value, "label") for value in values]
+
+    def study(self, sources: list[RowSource]) -> None:
+        super().study(sources)
+        first_rows = (Fields(row, self.config.data.columns, False) for row in islice(sources[0], 1000))
+        own = not self.new_head and self.model_config.problem_type == "multi_label_classification"
+        self.multi_label = own or any(is_list(fields.get("label")) for fields in first_rows)
+        if self.multi_label and self.config.train.label_smoothing:
+            raise UserError("train.label_smoothing is for one label per row, and these rows have lists. Set it to 0.")
+        # A decoder finds the end of a row by the pad token, so the model must know the one we use.
+        known = (
+            self.model_config.get_text_config().pad_token_id,
+            self.tokenizer.pad_token_id,
+            self.tokenizer.eos_token_id,
+        )
+        self.pad_id = next((token for token in known if token is not None), 0)
+
+    def fingerprint(self) -> list[Any]:
+        return [*super().fingerprint(), self.multi_label]
+
+    def load_model(self, frozen_dtype: torch.dtype = torch.float32) -> Any:
+        model = super().load_model(frozen_dtype)
+        model.config.get_text_config().pad_token_id = self.pad_id
+        model.config.problem_type = f"{'multi' if self.multi_label else 'single'}_label_classification"
+        return model
+
+    def encode(self, fields: Fields) -> list[Example]:
+        texts = [fields.text("text")] + ([fields.text("text_pair")] if fields.get("text_pair") is not None else [])
+        encoded = self.tokenizer(*texts, verbose=False)
+        if too_long := self.excess(len(encoded["input_ids"])):
+            encoded = self.tokenizer(*texts, truncation=True, max_length=self.max_length)
+        if not encoded["input_ids"]:
+            raise UserError("'text' is empty. Fill it in or remove the row.")
+        labelled = fields.has_target("label")
+        ids = sorted({self.label_id(name) for name in self.read_labels(fields)}) if labelled else []
+        if labelled and len(ids) != 1 and not self.multi_label:
+            raise UserError("'label' is a list here, but one label in the first set's rows. Make them all lists.")
+        inputs = {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded} | {"labels": ids}
+        reference = self.names(ids) if labelled else None
+        return [Example(inputs, len(encoded["input_ids"]), int(labelled), reference, None, labelled, too_long)]
+
+    def names(self, ids: list[int]) -> str | list[str]:
+        return [self.labels[number] for number in ids] if self.multi_label else self.labels[ids[0]]
+
+    def show(self, example: Example) -> str:
+        return f"{super().show(example)} -> [[{', '.join(self.labels[n] for n in example.inputs['labels'])}]]"
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        tensors = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)
+        if "token_type_ids" in examples[0].inputs:
+            tensors["token_type_ids"] = pad([example.inputs["token_type_ids"] for example in examples], 0)
+        targets = torch.zeros(len(examples), len(self.labels))
+        for row, example in enumerate(examples):
+            targets[row, example.inputs["labels"]] = 1
+        return tensors | {"targets": targets, "labelled": torch.tensor([example.labelled for example in examples])}
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        logits = model(**{k: v for k, v in batch.tensors.items() if k not in ("targets", "labelled")}).logits.float()
+        if self.multi_label:
+            loss = F.binary_cross_entropy_with_logits(logits, batch["targets"], reduction="none").mean(-1)
+        else:
+            smoothing = self.config.train.label_smoothing * model.training
+            loss = F.cross_entropy(logits, batch["targets"], reduction="none", label_smoothing=smoothing)
+        if model.training:
+            return Scores(loss)
+        if self.multi_label:
+            chosen, probabilities = [row.nonzero()[:, 0].tolist() for row in logits.cpu() > 0], logits.sigmoid()
+        else:
+            chosen, probabilities = logits.argmax(-1, keepdim=True).tolist(), logits.softmax(-1)
+        by_name = [dict(zip(self.labels, row, strict=True)) for row in probabilities.tolist()]
+        return Scores(loss * batch["labelled"], None, {"probabilities": by_name}, [self.names(ids) for ids in chosen])

@@ -1,0 +1,70 @@
+"""Speech to text with Whisper."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoFeatureExtractor, AutoModelForSpeechSeq2Seq, GenerationConfig
+
+from config import Config
+from errors import UserError, choices
+from loading.audio import find_clip, fit_clip, read_clip
+from loading.columns import Fields
+from loading.examples import Example
+from modeling.pretrained import load_part
+from tasks.seq2seq import Seq2Seq
+
+
+class Speech(Seq2Seq):
+    auto_class = AutoModelForSpeechSeq2Seq
+    roles = ("audio", "text")
+    usual_metrics = ("wer",)
+    lora_task = None
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if self.model_config.model_type != "whisper":
+            raise UserError(f"task: speech needs a Whisper model, and '{config.model.name}' is not one.")
+        self.extractor = load_part(AutoFeatureExtractor, config.model)
+        settings = load_part(GenerationConfig, config.model)
+        self.multilingual = getattr(settings, "is_multilingual", False)
+        if self.multilingual:
+            languages = {token.strip("<|>"): number for token, number in settings.lang_to_id.items()}
+            if (language := config.model.language) not in languages:
+                raise UserError(f"model.language: unknown code '{language}'. Use {choices(language, languages, 200)}")
+            self.start += [languages[language], settings.task_to_id["transcribe"]]
+        self.start += [self.tokenizer.convert_tokens_to_ids("<|notimestamps|>")]
+
+    def fingerprint(self) -> list[Any]:
+        return [*super().fingerprint(), self.extractor.to_json_string()]
+
+    def encode(self, fields: Fields) -> list[Example]:
+        clip = find_clip(fields)
+        _, too_long = fit_clip(read_clip(clip, self.extractor.sampling_rate), self.extractor)
+        reference = fields.text("text") if fields.has_target("text") else None
+        target = []
+        if reference is not None:  # Whisper writes a space before its first word.
+            text = " " + reference.strip() if reference.strip() else ""
+            target = [*self.tokenizer(text, add_special_tokens=False)["input_ids"], self.tokenizer.eos_token_id]
+        return [self.example({"audio": clip}, self.model_config.max_source_positions, target, reference, too_long)]
+
+    def encoder_inputs(self, examples: list[Example]) -> dict[str, Tensor]:
+        rate = self.extractor.sampling_rate
+        clips = [read_clip(example.inputs["audio"], rate) for example in examples]
+        return {"input_features": self.extractor(clips, sampling_rate=rate, return_tensors="pt")["input_features"]}
+
+    def probe(self, model: Any) -> dict[str, Tensor]:
+        features = torch.zeros(1, self.extractor.feature_size, self.extractor.nb_max_frames)
+        return {"input_features": features, "decoder_input_ids": torch.tensor([self.start])}
+
+    def save(self, model: Any, folder: Path) -> None:
+        if self.multilingual:  # So that plain transformers starts the decoder as training did.
+            settings = model.generation_config
+            settings.language, settings.task, settings.forced_decoder_ids = (
+                self.config.model.language,
+                "transcribe",
+                None,
+            )
+        super().save(model, folder)
+        self.extractor.save_pretrained(folder)

@@ -1,0 +1,80 @@
+"""A tag for each word, as in named-entity recognition. A word's first sub-word carries its tag."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForTokenClassification, AutoTokenizer
+
+from config import Config
+from errors import UserError
+from loading.columns import Fields, as_text
+from loading.examples import Batch, Example, pad, pad_inputs
+from modeling.pretrained import load_part
+from tasks._labelled import LabelledTask, label_name
+from tasks.base import Scores
+
+IGNORED = -100
+
+
+class TokenClassification(LabelledTask):
+    auto_class = AutoModelForTokenClassification
+    roles = ("tokens", "tags")
+    produces = ("tags",)
+    usual_metrics = ("entity_f1",)
+    lora_task = "TOKEN_CLS"
+    head_suffix = "ForTokenClassification"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if getattr(self.tokenizer, "add_prefix_space", None) is False:  # Else RoBERTa and GPT-2 glue words together.
+            self.tokenizer = load_part(AutoTokenizer, config.model, add_prefix_space=True)
+            self.tokenizer.add_tokens(config.model.add_tokens)
+
+    def read_labels(self, fields: Fields) -> list[str]:
+        return [label_name(tag, "tags") for tag in fields.items("tags")]
+
+    def encode(self, fields: Fields) -> list[Example]:
+        words = [as_text(word, "tokens") for word in fields.items("tokens")]
+        labelled = fields.has_target("tags")
+        tags = [self.label_id(name) for name in self.read_labels(fields)] if labelled else []
+        if labelled and len(tags) != len(words):
+            raise UserError(f"there are {len(words)} tokens but {len(tags)} tags. Give each token one tag.")
+        if not words:
+            return []
+        encoded = self.tokenizer(words, is_split_into_words=True, verbose=False)
+        if too_long := self.excess(len(encoded["input_ids"])):
+            encoded = self.tokenizer(words, is_split_into_words=True, truncation=True, max_length=self.max_length)
+        firsts: list[int | None] = [None] * len(words)  # None: cut off, or a word that the tokenizer drops.
+        labels = [IGNORED] * len(encoded["input_ids"])
+        for position, word in enumerate(encoded.word_ids()):
+            if word is not None and firsts[word] is None:
+                firsts[word], labels[position] = position, tags[word] if labelled else IGNORED
+        inputs = {"input_ids": encoded["input_ids"], "labels": labels, "firsts": firsts}
+        reference = [self.labels[tag] for tag in tags] if labelled else None
+        return [Example(inputs, len(labels), len(labels) - labels.count(IGNORED), reference, None, labelled, too_long)]
+
+    def show(self, example: Example) -> str:
+        pairs = zip(
+            self.tokenizer.convert_ids_to_tokens(example.inputs["input_ids"]), example.inputs["labels"], strict=True
+        )
+        return " ".join(token if label == IGNORED else f"{token}[[{self.labels[label]}]]" for token, label in pairs)
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        tensors = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)
+        return tensors | {"targets": pad([example.inputs["labels"] for example in examples], IGNORED)}
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits.float()
+        smoothing = self.config.train.label_smoothing * model.training
+        losses = F.cross_entropy(
+            logits.flatten(0, 1), batch["targets"].flatten(), reduction="none", label_smoothing=smoothing
+        )
+        loss = losses.view_as(batch["targets"]).sum(-1)
+        if model.training:
+            return Scores(loss)
+        predictions = [
+            ["O" if first is None else self.labels[chosen[first]] for first in example.inputs["firsts"]]
+            for example, chosen in zip(batch.examples, logits.argmax(-1).tolist(), strict=True)
+        ]
+        return Scores(loss, values={"words": [len(tags) for tags in predictions]}, predictions=predictions)
