@@ -99,7 +99,7 @@ def evaluate(
             window = [example for row in rows for example in row]
             places = {id(example): place for place, example in enumerate(window)}
             batches = my_batches(accelerator, task, window)
-            reduced = []
+            reduced: list[tuple[int, Any]] = []
             for examples, batch in zip(batches, load_batches(accelerator, task, batches), strict=True):
                 reduced += zip([places[id(example)] for example in examples], scorer(batch), strict=True)
                 bar.update(len(examples) * accelerator.num_processes)

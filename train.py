@@ -179,7 +179,7 @@ def evaluate_sets(
     generate: bool,
 ) -> dict[str, float]:
     """Evaluate and log every set. Returns all scores under their flat names, such as eval_dolly_loss."""
-    scores = {}
+    scores: dict[str, float] = {}
     for name, data in eval_sets.items():
         result = evaluate(accelerator, model, folder.task, data, folder.predictions_file(name, state.step), generate)
         folder.log_evaluation(state.step, result)

@@ -41,7 +41,7 @@ def padded_size(examples: list[Example]) -> int:
 
 
 def cut(examples: list[Example], budget: int) -> list[list[Example]]:
-    """Batches of similar length, longest first, with rows x padded length within the budget. A longer row runs alone."""
+    """Batches of similar length, longest first, with rows x padded length in the budget. A longer row runs alone."""
     batches: list[list[Example]] = []
     for example in sorted(examples, key=lambda example: -example.cost):
         if batches and (len(batches[-1]) + 1) * batches[-1][0].cost <= budget:

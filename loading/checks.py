@@ -26,7 +26,7 @@ def check_options(task: Task) -> None:
             if metric.needs and not set(metric.needs) & set(task.produces):
                 raise UserError(
                     f"eval.metrics: '{key}' does not fit the task {config.task}: it needs {' or '.join(metric.needs)}, "
-                    f"and the task produces {' and '.join(task.produces)}. Remove it; docs/evaluation.md lists what fits."
+                    f"and the task produces {' and '.join(task.produces)}. Remove it; see docs/evaluation.md."
                 )
     load_normalizer(config)
 

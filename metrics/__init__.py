@@ -36,7 +36,7 @@ def find_metrics(names: list[str], config: Config) -> dict[str, Metric]:
         "chrf": text.chrf,
         "cut_off": text.cut_off,
     }
-    found = {}
+    found: dict[str, Metric] = {}
     for name in names:
         if name == "rouge":
             found |= {key: metric for key, metric in built_in.items() if key.startswith("rouge")}

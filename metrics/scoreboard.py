@@ -102,7 +102,8 @@ class Scoreboard:
         for key, metric in self.metrics_for(record.group).items():
             if (comparable or metric.needs in ((), ("tokens",))) and (counted := metric.count(record)) is not None:
                 counts[key] = counted
-        for place in [(), *record.group.items()]:
+        places: list[tuple[Any, ...]] = [(), *record.group.items()]
+        for place in places:
             if place and place not in self.examples:
                 self.values_seen[place[0]] += 1
                 check_group_count(place[0], self.values_seen[place[0]])

@@ -41,7 +41,7 @@ def pack(rows: list[list[int]]) -> dict[str, Tensor]:
 
 @dataclass
 class Packed:
-    """The layout of a packed batch. With `prompts` (their slots), it keeps the keys and values that generation needs."""
+    """The layout of a packed batch. With `prompts` (their slots), it keeps their keys and values for generation."""
 
     slots: Tensor
     origins: Tensor

@@ -102,7 +102,8 @@ def summarize(findings: Findings) -> str:
             rows.append([c.set, c.metric, steps, number(c.before), number(c.after), interval, c.verdict])
     alarms = [
         printable(
-            f"Worse: {c.set}, {group_name(c.group)}: {c.metric} {number(c.before)} -> {number(c.after)} (whole set: {whole})"
+            f"Worse: {c.set}, {group_name(c.group)}: "
+            f"{c.metric} {number(c.before)} -> {number(c.after)} (whole set: {whole})"
         )
         for c, whole in findings.alarms
     ]

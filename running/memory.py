@@ -96,7 +96,7 @@ def eval_budget(config: Config, device: torch.device, generating: bool) -> int:
 
 
 class BatchScorer:
-    """Reduces a batch to a small result per example. Out of memory, it lowers this rank's budget and redoes the batch."""
+    """Reduces a batch to a small result per example. Out of memory, it lowers this rank's budget and tries again."""
 
     def __init__(self, model: Any, task: Task, device: torch.device) -> None:
         self.model, self.task, self.device = model, task, device

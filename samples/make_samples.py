@@ -78,9 +78,9 @@ def speak(text: str, voice: str) -> dict[str, str]:
 def tiny_audio_chat(folder: Path, tokenizer: Any, seconds: int) -> None:
     """A Qwen2-Audio with random weights, small enough for any machine."""
     tokenizer.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], special_tokens=True)
-    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes: Any = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     text = transformers.Qwen2Config(vocab_size=len(tokenizer), num_key_value_heads=2, **sizes)
-    tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
+    tower: Any = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
     audio = transformers.Qwen2AudioEncoderConfig(num_mel_bins=80, max_source_positions=50 * seconds, **tower)
     audio_id = tokenizer.convert_tokens_to_ids("<|AUDIO|>")
     config = transformers.Qwen2AudioConfig(audio_config=audio, text_config=text, audio_token_index=audio_id)

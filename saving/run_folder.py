@@ -88,8 +88,8 @@ class RunFolder:
                 file.unlink()
         if self.earlier and (old := self.earlier["total_steps"]) < (new := self.run["total_steps"]):
             say(
-                f"Extending the run from {old} to {new} steps. From step {state.step + 1} the learning rate follows the "
-                f"schedule of a {new}-step run, so it may rise again; the result differs from a run planned that long."
+                f"Extending the run from {old} to {new} steps. From step {state.step + 1} the learning rate follows "
+                f"the schedule of a {new}-step run, so it may rise again. A run planned that long would differ."
             )
         accelerator = self.accelerator
         self.run["machine"] = describe_machine(

@@ -131,7 +131,8 @@ class CausalLM(LanguageModelTask):
     def generate_padded(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
         """For a model that cannot be packed: prompts padded on the left, and transformers' own cache."""
         prompts = self.prompt_inputs(model, batch, scores, list(range(len(batch.examples))))
-        mask, cache = prompts.pop("attention_mask"), DynamicCache(config=model.config)
+        mask = prompts.pop("attention_mask")
+        cache: Any = DynamicCache(config=model.config)
         takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
         def next_logits(inputs: dict[str, Any], width: int) -> Tensor:

@@ -80,7 +80,7 @@ class Multimodal(CausalLM):
         frames = sum(message.get("frames", 0) for message in messages)
         if tokens.ids.count(self.audio_id) != bool(frames):
             raise UserError(
-                f"expected {int(bool(frames))} {self.processor.audio_token} in the row. Check its text and the template."
+                f"expected {int(bool(frames))} {self.processor.audio_token} here. Check the text and the template."
             )
         if not frames:
             return tokens

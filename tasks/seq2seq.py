@@ -102,7 +102,7 @@ class Seq2Seq(LanguageModelTask):
         if self.config.eval.generate.num_beams > 1:
             numbered = enumerate(batch.examples)
             return [self.decoder.run_alone(model, example, inputs(start, slice(n, n + 1))) for n, example in numbered]
-        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
         def next_logits(ids: Tensor) -> Tensor:
             return model(**inputs(ids), **{cache_argument(model): cache}, use_cache=True).logits[:, -1].float()

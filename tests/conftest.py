@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import datasets
+import hypothesis
+import pytest
+import torch
+from accelerate import Accelerator
+
+import tiny
+from harness import Project
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """model_folder("llama") builds a tiny random model once, and returns its folder."""
+    root = tmp_path_factory.mktemp("models")
+
+    def build(kind, **changes):
+        folder = root / "-".join([kind, *(f"{key}-{value}" for key, value in changes.items())])
+        if not folder.exists():
+            tiny.save_model(folder, kind, **changes)
+        return str(folder)
+
+    return build
+
+
+@pytest.fixture
+def project(tmp_path, model_folder):
+    return Project(tmp_path, model_folder("llama"))
+
+
+@pytest.fixture(scope="session")
+def accelerator():
+    return Accelerator(cpu=True)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("PLAINLOOP_DATA"):
+        pytest.skip("Set PLAINLOOP_DATA to the data folder to test on real models and data.")
+    return Path(os.environ["PLAINLOOP_DATA"]).absolute()

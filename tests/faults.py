@@ -1,0 +1,76 @@
+"""Things that go wrong, set up inside a rank before its run starts."""
+
+import os
+import resource
+import signal
+from functools import partial
+
+import torch
+
+import tiny
+import train
+from loading.batches import padded_size
+from tasks.causal_lm import CausalLM
+
+
+def _is_rank(rank):
+    return rank is None or int(os.environ.get("RANK", 0)) == rank
+
+
+def at_step(step, action, rank=None):
+    """Do something just before this training step."""
+    return partial(_at_step, step, action, rank)
+
+
+def _at_step(wanted, action, rank):
+    original = train.train_step
+
+    def train_step(accelerator, objective, optimizer, step, number, *rest):
+        if number == wanted and _is_rank(rank):
+            action(accelerator.unwrap_model(objective).model)
+        return original(accelerator, objective, optimizer, step, number, *rest)
+
+    train.train_step = train_step
+
+
+def terminate(model):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def interrupt(model):
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def crash(model):
+    raise ZeroDivisionError("a bug on one rank")
+
+
+def exhaust_memory(model):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def fill_disk(model):
+    """Writes past 30 kB now fail in the operating system, as they do on a full disk."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+
+def poison_word(model):
+    """The loss of any row that holds a capital Z becomes NaN."""
+    model.get_input_embeddings().weight.data[tiny.make_tokenizer().convert_tokens_to_ids("Z")] = torch.nan
+
+
+def small_memory(tokens, rank=None):
+    """A batch of more tokens than this makes a real allocation fail."""
+    return partial(_small_memory, tokens, rank)
+
+
+def _small_memory(tokens, rank):
+    original = CausalLM.score
+
+    def score(self, model, batch):
+        if _is_rank(rank) and padded_size(batch.examples) > tokens:
+            exhaust_memory(model)
+        return original(self, model, batch)
+
+    CausalLM.score = score

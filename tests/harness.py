@@ -1,0 +1,181 @@
+"""Run train.py, or any function, in real processes that talk over gloo.
+
+The ranks are forked from a server that has done the slow imports once, and get the environment that the launcher
+would give them. test_launcher.py uses the launcher itself.
+"""
+
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+from safetensors.torch import load_file
+
+import tiny
+import train
+from config import parse_command
+from loading.sets import load_sets
+from tasks import load_task
+
+ROOT = Path(__file__).parent.parent
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["preload"])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank(folder, environment, function, arguments):
+    os.environ.update(environment)
+    tempfile.tempdir = str(folder)
+    datasets.config.HF_DATASETS_CACHE = os.environ["HF_DATASETS_CACHE"]
+    multiprocessing.set_start_method("fork", force=True)
+    output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    value = function(*arguments)
+    (folder / f"value-{os.environ.get('RANK', 0)}").write_bytes(pickle.dumps(value))
+
+
+class Job:
+    def __init__(self, folder, processes, function, *arguments):
+        self.folder = Path(tempfile.mkdtemp(dir=folder, prefix="job"))
+        (self.folder / "output").touch()
+        shared = {"HF_DATASETS_CACHE": os.environ["HF_DATASETS_CACHE"], "ACCELERATE_USE_CPU": "true"}
+        shared |= {"OMP_NUM_THREADS": "1"}
+        if processes > 1:
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+        self.ranks = []
+        for rank in range(processes):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
+            self.ranks.append(CONTEXT.Process(target=_rank, args=(self.folder, shared | own, function, arguments)))
+            self.ranks[-1].start()
+
+    def alive(self):
+        return any(rank.is_alive() for rank in self.ranks)
+
+    def wait_until(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while self.alive() and not condition():
+            if time.monotonic() > deadline:
+                self.kill()
+                raise AssertionError(f"Still running after {seconds} s:\n{self.output}")
+            time.sleep(0.001)
+
+    def wait(self, seconds=120):
+        """Like the launcher, end the other ranks when one has failed."""
+        self.wait_until(lambda: any(rank.exitcode == 1 for rank in self.ranks), seconds)
+        self.code = next((rank.exitcode for rank in self.ranks if rank.exitcode), 0)
+        self.kill()
+        return self
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.join()
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    @property
+    def values(self):
+        assert self.wait().code == 0, self.output
+        return [pickle.loads((self.folder / f"value-{rank}").read_bytes()) for rank in range(len(self.ranks))]
+
+
+def _main(flags, before):
+    if before:
+        before()
+    sys.exit(train.main(flags))
+
+
+class Results:
+    """A run folder."""
+
+    def __init__(self, path, output=""):
+        self.path, self.output = Path(path), output
+
+    def lines(self, split=None):
+        lines = [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+        timeless = [{k: v for k, v in line.items() if k not in ("seconds", "tokens_per_second")} for line in lines]
+        return [line for line in timeless if split in (None, line["split"])]
+
+    def losses(self):
+        return [line["loss"] for line in self.lines("train")]
+
+    def scores(self, **group):
+        """The latest line of the whole set, or of a group."""
+        return [line for line in self.lines("eval") if line["group"] == group][-1]
+
+    def predictions(self, name="eval"):
+        with max((self.path / "predictions" / name).iterdir()).open() as file:
+            return [json.loads(line) for line in file]
+
+    def texts(self):
+        return [line.get("prediction") for line in self.predictions()]
+
+    def weights(self, name="final"):
+        return load_file(next((self.path / name).glob("*.safetensors")))
+
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.path.glob("checkpoints/step-*"))
+
+    def snapshot(self):
+        return {file: file.read_bytes() for file in self.path.rglob("*") if file.is_file()}
+
+
+class Project:
+    """A folder with a model's name, 22 training rows and 11 evaluation rows. In keys, __ stands for a dot."""
+
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.train_rows, self.eval_rows = tiny.chat_rows(22), tiny.chat_rows(11, seed=1)
+        self.keys = {"model__name": model, "threads": 1, "report": False, "train__batch_size": 5, "train__lr": 0.003}
+        self.keys |= {"data__train": self.write("train", self.train_rows)}
+        self.keys |= {"data__eval": self.write("eval", self.eval_rows)}
+
+    def write(self, name, rows):
+        return tiny.write_rows(self.folder / f"{name}.jsonl", rows)
+
+    def flags(self, name="run", **keys):
+        keys = self.keys | {"output_dir": str(self.folder / name)} | keys
+        return [f"--{k.replace('__', '.')}={v if isinstance(v, str) else json.dumps(v)}" for k, v in keys.items()]
+
+    def config(self, **keys):
+        return parse_command(self.flags(**keys))[0]
+
+    def load(self, **keys):
+        """The task and the sets, in this process."""
+        task = load_task(self.config(**keys))
+        return task, *load_sets(task)
+
+    def start(self, name="run", processes=1, before=None, extra=(), **keys):
+        """`before` is called in each rank first; faults.py has some."""
+        return Job(self.folder, processes, _main, [*self.flags(name, **keys), *extra], before)
+
+    def run(self, name="run", processes=1, code=0, **keys):
+        job = self.start(name, processes, **keys).wait()
+        assert job.code == code, job.output
+        return Results(self.folder / name, job.output)
+
+    def evaluate(self, name="run", processes=1, **keys):
+        return self.run(name, processes, **{"data__train": None} | keys)
+
+    def refusal(self, name="run", processes=1, **keys):
+        """The message of a run that must fail as a user's mistake does: once, and with no traceback."""
+        output = self.run(name, processes, code=1, **keys).output
+        assert output.count("\nError: ") == 1 and "Traceback" not in output, output
+        return output.partition("\nError: ")[2]

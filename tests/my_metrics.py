@@ -1,0 +1,16 @@
+"""Metrics as a user writes them."""
+
+from metrics import per_token
+
+
+def prompt_letters(record):
+    return len(record.row["prompt"])
+
+
+def output_letters(record):
+    return len(record.prediction)
+
+
+@per_token
+def entropy(logits, targets):
+    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)

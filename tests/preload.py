@@ -1,0 +1,12 @@
+"""The slow imports, done once in the server that test processes are forked from."""
+
+import gc
+import importlib
+
+import tiny
+
+for name in ("harness", "faults", "pytest", "peft", "torch._dynamo", "rouge_score.rouge_scorer", "tasks.causal_lm"):
+    importlib.import_module(name)
+for kind in tiny.KINDS:
+    importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+gc.freeze()

@@ -1,0 +1,90 @@
+"""Tiny random models, and rows for them."""
+
+import json
+import random
+from functools import cache
+
+import torch
+import transformers as tf
+from tokenizers import ByteLevelBPETokenizer
+
+WORDS = "the a cat dog sat ran on under red blue mat tree and then quickly home".split()  # noqa: SIM905
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+DECODER = {
+    **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 256},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3},
+}
+BART = {
+    **{"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
+    **{"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.3, "dropout": 0.0},
+}
+ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+KINDS = {
+    "llama": (tf.AutoModelForCausalLM, DECODER),
+    "qwen3": (tf.AutoModelForCausalLM, DECODER | {"tie_word_embeddings": True}),
+    "gpt2": (tf.AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3} | NO_DROPOUT),
+    "gemma2": (tf.AutoModelForCausalLM, DECODER | {"final_logit_softcapping": 3.0, "sliding_window": 8}),
+    "granite": (tf.AutoModelForCausalLM, DECODER | {"logits_scaling": 4.0}),
+    "mixtral": (tf.AutoModelForCausalLM, DECODER | {"num_local_experts": 4}),
+    "mamba": (tf.AutoModelForCausalLM, {"hidden_size": 16, "num_hidden_layers": 1, "initializer_range": 0.3}),
+    "t5": (
+        tf.AutoModelForSeq2SeqLM,
+        {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+        | {"decoder_start_token_id": 0},
+    ),
+    "bart": (tf.AutoModelForSeq2SeqLM, BART | {"decoder_start_token_id": 0, "forced_eos_token_id": None}),
+    "whisper": (
+        tf.AutoModelForSpeechSeq2Seq,
+        BART | {"max_source_positions": 100, "decoder_start_token_id": 1, "begin_suppress_tokens": None},
+    ),
+    "bert": (tf.AutoModel, ENCODER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
+}
+
+
+def sentence(generator, most=12):
+    return " ".join(generator.choices(WORDS, k=generator.randint(1, most)))
+
+
+def chat_rows(count, seed=0):
+    generator = random.Random(seed)
+    return [
+        {"prompt": sentence(generator, 20), "completion": sentence(generator), "kind": generator.choice("abc")}
+        for _ in range(count)
+    ]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@cache
+def _vocabulary():
+    generator, vocabulary = random.Random(0), ByteLevelBPETokenizer()
+    texts = [sentence(generator) + " user assistant system" for _ in range(200)]
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|notimestamps|>"]
+    vocabulary.train_from_iterator(texts, 320, special_tokens=special, show_progress=False)
+    return vocabulary._tokenizer
+
+
+def make_tokenizer(template=CHATML, **special):
+    """It has no pad token, and its end of turn is not its EOS: the awkward case is the usual one here."""
+    special = {"eos_token": "<|endoftext|>"} | special
+    return tf.PreTrainedTokenizerFast(tokenizer_object=_vocabulary(), chat_template=template, **special)
+
+
+def save_model(folder, kind, template=True, dtype="float32", **changes):
+    tokenizer = make_tokenizer(CHATML if template else None)
+    auto_class, sizes = KINDS[kind]
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": 0}
+    ids["pad_token_id"] = None if auto_class is tf.AutoModelForCausalLM else 0
+    torch.manual_seed(0)
+    model = auto_class.from_config(tf.AutoConfig.for_model(kind, **sizes | ids | changes))
+    if kind == "whisper":
+        tf.WhisperFeatureExtractor(chunk_length=2).save_pretrained(folder)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
