@@ -3,15 +3,11 @@
 import codecs
 import re
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from errors import UserError, brief
-
-DEMO = Path(__file__).parent / "configs" / "causal_lm.yaml"
+from errors import UserError
 
 
 @dataclass
@@ -227,7 +223,14 @@ class Config:
         return walk("", asdict(self))
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
+        return yaml.dump(asdict(self), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 1e3, which would be read back as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), "-+.0123456789")
 
 
 def _check_values(config: Config) -> None:
@@ -261,57 +264,3 @@ def _check_values(config: Config) -> None:
                 codecs.lookup(value)
             except LookupError:
                 raise UserError(f"{key}: unknown encoding '{value}'. Try utf-8, cp1252 or utf-16.") from None
-
-
-def make_parser() -> ArgumentParser:
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser(prog="accelerate launch train.py", description=__doc__, exit_on_error=False)
-    parser.add_argument("--config", action="config", help="A YAML file. Flags override it. Default: the demo.")
-    parser.add_argument("--check", action="store_true", help="Check the config and the data, then stop.")
-    parser.add_class_arguments(Config)
-    return parser
-
-
-def parse_command(arguments: list[str]) -> tuple[Config, bool]:
-    """The config that a command line asks for, and whether it asks for --check."""
-    files, flags = [], []
-    remaining = iter(arguments)
-    for argument in remaining:
-        if argument.partition("=")[0] == "--config":
-            files.append(argument.partition("=")[2] or next(remaining, ""))
-        else:
-            flags.append(argument)
-    if not files and not any(flag.startswith(("--data.train", "--data.eval", "--task")) for flag in flags):
-        files = [str(DEMO)]
-    for file in files:
-        _check_yaml(file)
-    parser = make_parser()
-    try:
-        parsed = parser.parse_args([f"--config={file}" for file in files] + flags)  # Flags win, wherever they stand.
-    except ArgumentError as error:
-        raise UserError(f"{brief(error)} (--help lists every key)") from None
-    values = vars(parser.instantiate(parsed))
-    values.pop("config", None)
-    check = values.pop("check")
-    return Config(**values), check
-
-
-def load_config(path: str | Path, *flags: str) -> Config:
-    return parse_command(["--config", str(path), *flags])[0]
-
-
-def _check_yaml(path: str) -> None:
-    """Name the line of a syntax error, and of a repeated key, which YAML would silently let replace the first."""
-    try:
-        pending = [yaml.compose(Path(path).read_text(encoding="utf-8"))]
-    except UnicodeError:
-        raise UserError(f"{path}: the encoding is not UTF-8. Save the config as UTF-8.") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"{path}: cannot read the config: {brief(error)}") from None
-    for node in pending:
-        if isinstance(node, yaml.MappingNode):
-            names = [key.value for key, _ in node.value]
-            for position, (key, value) in enumerate(node.value):
-                if key.value in names[:position]:
-                    raise UserError(f"{path}, line {key.start_mark.line + 1}: '{key.value}' is set twice. Keep one.")
-                pending += [] if value in pending else [value]

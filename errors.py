@@ -25,9 +25,9 @@ def choices(wrong: str, valid: Iterable[str], most: int = 30) -> str:
     return listed + (f". Did you mean '{nearest[0]}'?" if nearest else ".")
 
 
-def brief(error: BaseException) -> str:
+def brief(error: BaseException, most: int = 400) -> str:
     """A library's error message on one line."""
-    return " ".join(str(error).split())[:400] or type(error).__name__
+    return " ".join(str(error).split())[:most] or type(error).__name__
 
 
 @contextmanager

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 
-from config import Config, parse_command
+from arguments import parse_command
+from config import Config
 from console import progress_bar, say
-from errors import UserError, exit_on_error
+from errors import exit_on_error
 from eval_loop import evaluate
-from loading.batches import Step, count_steps, load_steps, step_examples
+from loading.batches import Step, count_steps, load_steps
 from loading.checks import check_options, check_sets, describe, find_best_key
 from loading.sets import ExampleSet, load_sets
 from loading.sources import PythonRows
+from running import non_finite
 from running.memory import explain_out_of_memory, fit_train_budget
 from running.modes import Objective, distribute, load_model, seed_everything
 from running.optimizer import learning_rate, make_optimizer
@@ -81,7 +82,7 @@ def run_steps(
     budget = fit_train_budget(accelerator, objective, train_set)
     objective, optimizer = distribute(accelerator, objective, make_optimizer(model, config.train))
     state = folder.start(model)
-    steps = load_steps(accelerator, task, step_examples(config, train_set, state.step), budget)
+    steps = load_steps(accelerator, task, train_set, state.step, budget)
 
     with StopSignal(accelerator) as stop, progress_bar("Training", total_steps, "step", initial=state.step) as bar:
         while True:
@@ -108,7 +109,7 @@ def run_steps(
             step, lr = next(steps), learning_rate(config.train, state.step, total_steps)
             seed_everything(config.seed, state.step, accelerator.process_index)
             with explain_out_of_memory(state.step, budget):
-                loss, grad_norm = train_step(accelerator, objective, optimizer, step, state.step, lr, config)
+                loss, grad_norm = train_step(accelerator, objective, optimizer, step, lr, config)
             if is_due(state.step, config.train.log_every) or state.step == total_steps:
                 speed = round(step.tokens / (time.perf_counter() - started), 1)
                 folder.log_training(
@@ -133,7 +134,7 @@ def run_steps(
 
 
 def train_step(
-    accelerator: Accelerator, objective: Any, optimizer: Any, step: Step, number: int, lr: float, config: Config
+    accelerator: Accelerator, objective: Any, optimizer: Any, step: Step, lr: float, config: Config
 ) -> tuple[float, float]:
     """One update. Returns the mean loss over the step's targets on all ranks, and the gradient norm."""
     # Dividing by the whole step's target count makes the gradient the same however the rows are split.
@@ -146,28 +147,16 @@ def train_step(
             accelerator.backward(total * scale)
         losses.append(example_losses)
 
-    own_losses = torch.cat(losses)
-    loss = accelerator.reduce(own_losses.sum() * step.weight, "sum").item() / step.targets
+    loss = accelerator.reduce(torch.cat(losses).sum() * step.weight, "sum").item() / step.targets
     grad_norm = accelerator.clip_grad_norm_(objective.parameters(), config.train.max_grad_norm or math.inf).item()
     # Under fp16 an overflowing gradient is normal: the scaler skips that update and lowers its scale.
     if not math.isfinite(loss) or not (math.isfinite(grad_norm) or accelerator.scaler):
-        raise non_finite_error(step, own_losses.tolist(), number, loss)
+        raise non_finite.training_error(accelerator, objective, step, loss)
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.step()
     optimizer.zero_grad()
     return loss, grad_norm
-
-
-def non_finite_error(step: Step, losses: list[float], number: int, loss: float) -> UserError:
-    """Names the rows whose loss is not finite; or, if only the gradient is not, all rows of the step."""
-    rows = [example.where for batch in step.batches for example in batch.examples]
-    rows = [where for where, own in zip(rows, losses, strict=True) if math.isfinite(loss) or not math.isfinite(own)]
-    return UserError(
-        f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {number}. The update was not made, "
-        f"and the checkpoints are intact.\nRows: {'; '.join(sorted(set(gather_object(rows)))[:20])}\n"
-        "Look at these rows, or start again with a lower train.lr (and bf16 or fp32 in place of fp16)."
-    )
 
 
 def evaluate_sets(
@@ -183,11 +172,7 @@ def evaluate_sets(
     for name, data in eval_sets.items():
         result = evaluate(accelerator, model, folder.task, data, folder.predictions_file(name, state.step), generate)
         folder.log_evaluation(state.step, result)
-        if result.non_finite:
-            raise UserError(
-                f"The loss on '{name}' is not finite at step {state.step}, in the rows with index {result.non_finite}. "
-                "Look at these rows, or start again with a lower train.lr (and bf16 or fp32 in place of fp16)."
-            )
+        non_finite.check_evaluation(result, state.step)
         scores |= result.flat()
         folder.report.request()
     state.evaluated_step = state.step

@@ -25,6 +25,7 @@ T = TypeVar("T")
 class Step:
     """This rank's share of a training step."""
 
+    number: int  # From 1.
     batches: list[Batch]
     targets: int  # Over all ranks.
     tokens: int  # Over all ranks.
@@ -112,12 +113,12 @@ def _shuffle(examples: Iterable[Example], size: int, generator: np.random.Genera
     yield from (buffer[position] for position in generator.permutation(len(buffer)))
 
 
-def load_steps(accelerator: Accelerator, task: Task, steps: Iterable[list[Example]], budget: int) -> Iterator[Step]:
-    """This rank's micro-batches for each step."""
+def load_steps(accelerator: Accelerator, task: Task, data: ExampleSet, start: int, budget: int) -> Iterator[Step]:
+    """This rank's micro-batches for each step after `start`."""
     plans: list[tuple[int, int, int, float]] = []
 
     def batches() -> Iterator[list[Example]]:
-        for examples in steps:
+        for examples in step_examples(task.config, data, start):
             costs = [example.cost for example in examples]
             mine = deal(examples, costs, accelerator.num_processes)[accelerator.process_index]
             parts = cut(mine or [examples[costs.index(min(costs))]], budget)
@@ -125,9 +126,9 @@ def load_steps(accelerator: Accelerator, task: Task, steps: Iterable[list[Exampl
             yield from parts
 
     loaded = load_batches(accelerator, task, batches())
-    for first in loaded:
+    for number, first in enumerate(loaded, start + 1):
         parts, targets, tokens, weight = plans.pop(0)
-        yield Step([first, *islice(loaded, parts - 1)], targets, tokens, weight)
+        yield Step(number, [first, *islice(loaded, parts - 1)], targets, tokens, weight)
 
 
 def load_batches(accelerator: Accelerator, task: Task, batches: Iterable[list[Example]]) -> Iterator[Batch]:

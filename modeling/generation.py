@@ -59,7 +59,7 @@ class Decoder:
             logits = advance(tokens[keep], keep)
 
     def run_alone(self, model: Any, example: Example, inputs: dict[str, Any]) -> Generated:
-        """One row through transformers' own loop: for beam search, and for models that keep a recurrent state."""
+        """One row through transformers' own loop: for beam search, and for models that cannot decode a batch."""
         options = self.options
         sampling = (
             {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0} if options.temperature else {}

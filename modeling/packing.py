@@ -117,7 +117,6 @@ def can_pack(model: Any, longest: int) -> bool:
         model.is_backend_compatible()
         and config._attn_implementation in ("sdpa", "packed_rows")
         and not config.sub_configs
-        and not getattr(model, "_is_stateful", False)
         and set(getattr(config, "layer_types", None) or []) <= {"full_attention", "sliding_attention"}
         and (not window or window >= longest)
     )

@@ -6,7 +6,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from config import load_config
+from arguments import load_config
 from errors import UserError
 from loading.rows import Row
 from loading.sources import open_sources

@@ -132,7 +132,7 @@ def study_run(run: Run) -> Findings:
                 merit = findings.curves[name, (), key][-1][1] * (1 if metrics[key].higher_is_better else -1)
                 kept[key]["latest"] = (step, column, merit)
                 kept[key].setdefault("first", kept[key]["latest"])
-                if "best" not in kept[key] or merit > kept[key]["best"][2]:
+                if "best" not in kept[key] or merit >= kept[key]["best"][2]:
                     kept[key]["best"] = (step, column, merit)
         for key, found in kept.items():
             first, before, _ = found["first"]

@@ -1,6 +1,7 @@
 """Fit the hardware: find the training token budget, and survive running out of memory in evaluation."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -106,14 +107,17 @@ class BatchScorer:
         examples = batch.examples
         if len(examples) == 1 or padded_size(examples) <= self.budget:
             try:
-                return self._reduce(batch.to(self.device))
+                results = self._reduce(batch.to(self.device))
+                # NaN spreads within a batch, so such a batch is split too, until the rows at fault stand alone.
+                if len(examples) == 1 or all(math.isfinite(result["loss"]) for result in results):
+                    return results
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if len(examples) == 1:
+                    raise _too_big(examples[0], "Lower model.max_length or eval.generate.max_new_tokens.") from None
+                self.budget = padded_size(examples) // 2
             _release()
-            if len(examples) == 1:
-                raise _too_big(examples[0], "Lower model.max_length or eval.generate.max_new_tokens.")
-            self.budget = padded_size(examples) // 2
         halves = examples[: len(examples) // 2], examples[len(examples) // 2 :]
         return [result for half in halves for result in self(Batch(half, self.task.collate(half)))]
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from config import Config, load_config
+from arguments import load_config
+from config import Config
 from errors import UserError, brief
 from loading.rows import digest
 from loading.sets import ExampleSet

@@ -1,6 +1,7 @@
 """What the tasks with a language-model head share: the chunked head and its check, and when to stop generating."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +15,14 @@ from modeling.pretrained import without_lora_wrapper
 from tasks.base import Scores, Task, sum_by_example
 
 
-def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+def reproduces(shortcut: Callable[[], Tensor], own: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a faster way to compute logits works for this model, and gives the model's own."""
+    try:
+        ours = shortcut()
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):  # The model is built in another way.
+        return False
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
-    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= tolerance * theirs.float().norm())
+    return ours.shape == own.shape and bool((ours - own).norm() <= tolerance * own.float().norm())
 
 
 class LanguageModelTask(Task):
@@ -62,12 +68,8 @@ class LanguageModelTask(Task):
         if type(self.head.linear) is not torch.nn.Linear:
             return False
         inputs = {name: tensor.to(model.device) for name, tensor in self.probe(model).items()}
-        own = model(**inputs).logits
-        try:
-            ours = self.head.logits(self.hidden_states(model, inputs))
-        except (AttributeError, TypeError, RuntimeError):  # The model is not a backbone followed by one layer.
-            return False
-        return agree(ours, own, compute_dtype(model.get_output_embeddings().weight))
+        own, dtype = model(**inputs).logits, compute_dtype(self.head.linear.weight)
+        return reproduces(lambda: self.head.logits(self.hidden_states(model, inputs)), own, dtype)
 
     def reduce(self, model: Any, states: Tensor, batch: Batch) -> Scores:
         """Score `batch["targets"]`. `places` says where their states are, and `owners` which example each is from."""

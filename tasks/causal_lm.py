@@ -12,11 +12,11 @@ from loading.columns import Fields
 from loading.conversations import Message, read_conversation
 from loading.examples import Batch, Example, pad_inputs
 from modeling.chat import Chat, Tokens
-from modeling.generation import Generated, cache_argument
+from modeling.generation import Advance, Generated, cache_argument
 from modeling.head import compute_dtype
 from modeling.packing import Continuation, can_pack, pack, run_packed
 from modeling.pretrained import without_lora_wrapper
-from tasks._language_model import LanguageModelTask, agree, mark_targets, target_tensors
+from tasks._language_model import LanguageModelTask, mark_targets, reproduces, target_tensors
 from tasks.base import Scores
 
 
@@ -31,7 +31,7 @@ class CausalLM(LanguageModelTask):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.chat = Chat(self.tokenizer, config.model.chat_template_kwargs)
-        self.packed = False
+        self.packed = self.decodes_padded = False  # See `prepare`.
 
     def encode(self, fields: Fields) -> list[Example]:
         messages = read_conversation(fields)
@@ -109,33 +109,31 @@ class CausalLM(LanguageModelTask):
         return scores
 
     def generate(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
-        model = without_lora_wrapper(model)
-        if self.config.eval.generate.num_beams > 1 or getattr(model, "_is_stateful", False):
-            alone = (self.prompt_inputs(model, batch, scores, [row]) for row in range(len(batch.examples)))
+        model, rows = without_lora_wrapper(model), list(range(len(batch.examples)))
+        if self.config.eval.generate.num_beams > 1 or not (self.packed or self.decodes_padded):
+            alone = (self.prompt_inputs(model, batch, scores, [row]) for row in rows)
             return [self.decoder.run_alone(model, *pair) for pair in zip(batch.examples, alone, strict=True)]
         if not self.packed:
-            return self.generate_padded(model, batch, scores)
+            prompts = self.prompt_inputs(model, batch, scores, rows)
+            return self.decoder.run(batch.examples, *self.start_padded(model, prompts))
         states, layout = scores.context
         lengths = [len(example.prompt or []) for example in batch.examples]
-        last = layout.prompts[range(len(lengths)), [length - 1 for length in lengths]]
-        rows = Continuation(model, layout, lengths)
-        logits = self.head.logits(states[last])
-        return self.decoder.run(
-            batch.examples, logits, lambda tokens, keep: self.head.logits(rows.advance(tokens, keep))
-        )
+        logits = self.head.logits(states[layout.prompts[rows, [length - 1 for length in lengths]]])
+        advance = Continuation(model, layout, lengths).advance
+        return self.decoder.run(batch.examples, logits, lambda tokens, keep: self.head.logits(advance(tokens, keep)))
 
     def prompt_inputs(self, model: Any, batch: Batch, scores: Scores, rows: list[int]) -> dict[str, Any]:
         inputs = pad_inputs([batch.examples[row].prompt or [] for row in rows], self.pad_id, left=True)
         return {name: tensor.to(model.device) for name, tensor in inputs.items()}
 
-    def generate_padded(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
+    def start_padded(self, model: Any, prompts: dict[str, Any]) -> tuple[Tensor, Advance]:
         """For a model that cannot be packed: prompts padded on the left, and transformers' own cache."""
-        prompts = self.prompt_inputs(model, batch, scores, list(range(len(batch.examples))))
-        mask = prompts.pop("attention_mask")
+        mask = prompts.pop("attention_mask").to(model.device)
         cache: Any = DynamicCache(config=model.config)
         takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
         def next_logits(inputs: dict[str, Any], width: int) -> Tensor:
+            inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
             inputs |= {"attention_mask": mask, cache_argument(model): cache, "use_cache": True}
             if takes_positions:
                 inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
@@ -148,7 +146,7 @@ class CausalLM(LanguageModelTask):
             mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
             return next_logits({"input_ids": tokens[:, None]}, 1)
 
-        return self.decoder.run(batch.examples, next_logits(prompts, mask.shape[1]), advance)
+        return next_logits(prompts, mask.shape[1]), advance
 
     def end_of_turn_ids(self) -> list[int]:
         return [self.tokenizer.convert_tokens_to_ids(self.chat.end_of_turn)] if self.chat.end_of_turn else []
@@ -160,18 +158,26 @@ class CausalLM(LanguageModelTask):
         return model.base_model(**inputs).last_hidden_state
 
     def prepare(self, model: Any) -> None:
+        """Each fast path is used only if it gives the model's own result on a few tokens."""
         super().prepare(model)
         model = without_lora_wrapper(model)
+        ids = self.probe(model)["input_ids"].to(model.device)
+        own, dtype = model(input_ids=ids).logits, compute_dtype(model.get_input_embeddings().weight)
+
+        def packed_logits() -> Tensor:
+            batch = Batch([], pack(ids.tolist())).to(model.device)
+            states, layout = run_packed(model, batch, batch["slots"])
+            next_state = Continuation(model, layout, [3, 2]).advance(ids[:1, 3], [0])
+            return self.head.logits(torch.cat([states[batch["slots"][1]], next_state]))
+
+        def padded_logits() -> Tensor:
+            _, advance = self.start_padded(model, pad_inputs([[5, 6, 7, 8, 9], ids[1, :3].tolist()], 0, left=True))
+            return advance(ids[1:, 3], [1])
+
         self.packed = False
         if self.head.linear is not None and can_pack(model, self.max_length + self.config.eval.generate.max_new_tokens):
-            ids = self.probe(model)["input_ids"]
-            batch = Batch([], pack(ids.tolist())).to(model.device)
-            own = self.hidden_states(model, {"input_ids": ids.to(model.device)})
             model.set_attn_implementation("packed_rows")
-            try:  # Trust packing only if it gives the model's own result.
-                states, layout = run_packed(model, batch, batch["slots"])
-                self.packed = bool(layout.memory) and agree(states[batch["slots"]], own, compute_dtype(own))
-            except (AttributeError, TypeError, ValueError, RuntimeError):
-                self.packed = False
+            self.packed = reproduces(packed_logits, torch.cat([own[1], own[:1, 3]]), dtype)
             if not self.packed:
                 model.set_attn_implementation("sdpa")
+        self.decodes_padded = not self.packed and reproduces(padded_logits, own[1:, 3], dtype)

@@ -4,10 +4,9 @@ from pathlib import Path
 import datasets
 import hypothesis
 import pytest
+import tiny
 import torch
 from accelerate import Accelerator
-
-import tiny
 from harness import Project
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

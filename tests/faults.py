@@ -3,11 +3,16 @@
 import os
 import resource
 import signal
+import time
 from functools import partial
 
-import torch
-
+import datasets
+import huggingface_hub
+import psutil
 import tiny
+import torch
+from accelerate import Accelerator
+
 import train
 from loading.batches import padded_size
 from tasks.causal_lm import CausalLM
@@ -25,10 +30,10 @@ def at_step(step, action, rank=None):
 def _at_step(wanted, action, rank):
     original = train.train_step
 
-    def train_step(accelerator, objective, optimizer, step, number, *rest):
-        if number == wanted and _is_rank(rank):
+    def train_step(accelerator, objective, optimizer, step, *rest):
+        if step.number == wanted and _is_rank(rank):
             action(accelerator.unwrap_model(objective).model)
-        return original(accelerator, objective, optimizer, step, number, *rest)
+        return original(accelerator, objective, optimizer, step, *rest)
 
     train.train_step = train_step
 
@@ -74,3 +79,31 @@ def _small_memory(tokens, rank):
         return original(self, model, batch)
 
     CausalLM.score = score
+
+
+def in_folder(folder):
+    return partial(os.chdir, folder)
+
+
+def set_variable(name, value):
+    os.environ[name] = value
+
+
+def terminate_family(model):
+    """As the launcher does: the signal goes to a rank and to its loader workers."""
+    for process in [*psutil.Process().children(), psutil.Process()]:
+        process.terminate()
+
+
+def go_offline():
+    huggingface_hub.constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
+
+
+def stay_apart(processes):
+    """The environment promises more processes than Accelerate has joined."""
+    Accelerator(cpu=True)
+    os.environ["WORLD_SIZE"] = str(processes)
+
+
+def pause(model):
+    time.sleep(600)

@@ -15,11 +15,11 @@ import time
 from pathlib import Path
 
 import datasets
+import tiny
 from safetensors.torch import load_file
 
-import tiny
 import train
-from config import parse_command
+from arguments import parse_command
 from loading.sets import load_sets
 from tasks import load_task
 

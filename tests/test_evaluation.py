@@ -1,13 +1,13 @@
 import math
 
+import faults
+import plain
 import pytest
+import tiny
 import torch
 import torch.nn.functional as F
 
 import eval_loop
-import faults
-import plain
-import tiny
 from running.modes import load_model
 
 
@@ -18,7 +18,9 @@ def small_windows():
 @pytest.mark.parametrize(("processes", "budget"), [(1, 4096), (1, 1), (2, 100), (3, 4096)])
 def test_scores_are_those_of_one_row_at_a_time(project, processes, budget):
     names = ["token_accuracy", "perplexity", "top5_accuracy", "my_metrics.entropy", "my_metrics.prompt_letters"]
-    run = project.evaluate(processes=processes, before=small_windows, eval__max_batch_tokens=budget, eval__metrics=names)
+    run = project.evaluate(
+        processes=processes, before=small_windows, eval__max_batch_tokens=budget, eval__metrics=names
+    )
     model, tokenizer = plain.load(project.keys["model__name"])
     logits, targets = plain.all_logits_and_targets(model.requires_grad_(False), tokenizer, project.eval_rows)
     loss = F.cross_entropy(logits, targets).item()

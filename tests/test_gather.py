@@ -3,10 +3,10 @@ import random
 import pytest
 import torch
 from accelerate import Accelerator
+from harness import Job
 from torch.utils.data import DataLoader
 
 from eval_loop import distributed_concat, distributed_concat_with_sizes
-from harness import Job
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.complex64]
 

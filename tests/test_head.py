@@ -1,12 +1,12 @@
 """The chunked head and packed rows against each model's own logits and gradients."""
 
+import plain
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-import plain
 from loading.examples import Batch
 from modeling import head
 from modeling.packing import pack
@@ -33,6 +33,7 @@ def test_loss_and_gradients_are_the_models_own(project, accelerator, model_folde
         project, accelerator, model__name=model_folder(kind), train__label_smoothing=smoothing
     )
     assert task.head.linear is not None and task.packed == PACKED[kind]
+    assert task.decodes_padded == (kind == "gemma2")
     loss = task.score(model, batch).objective / len(batch["targets"])
     loss.backward()
     reference, tokenizer = plain.load(model_folder(kind))

@@ -1,11 +1,11 @@
 from itertools import islice
 
+import plain
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import plain
 from config import Train
 from loading.batches import cut, deal, padded_size, step_examples
 from loading.examples import Example
@@ -93,7 +93,9 @@ def test_label_smoothing_is_in_the_training_loss_only(project):
     run = project.run(train__label_smoothing=0.2, train__batch_size=22)
     model, tokenizer = plain.load(project.keys["model__name"])
     assert run.losses() == pytest.approx([plain.loss(model, tokenizer, project.train_rows, 0.2).item()], abs=1e-5)
-    assert run.lines("eval")[0]["loss"] == pytest.approx(plain.loss(model, tokenizer, project.eval_rows).item(), abs=1e-5)
+    assert run.lines("eval")[0]["loss"] == pytest.approx(
+        plain.loss(model, tokenizer, project.eval_rows).item(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("added", [[], ["<mark>"]])

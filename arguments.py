@@ -1,0 +1,104 @@
+"""A command line and a YAML file to a Config. A mistake gets one line."""
+
+import re
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
+
+import config
+from config import Config
+from errors import UserError, brief, choices
+
+DEMO = Path(__file__).parent / "configs" / "causal_lm.yaml"
+
+
+def _key_types(section: Any = Config, prefix: str = "") -> dict[str, Any]:
+    types = {}
+    for field in fields(section):
+        types[prefix + field.name] = field.type
+        for inner in filter(is_dataclass, [field.type, *get_args(field.type)]):
+            types |= _key_types(inner, f"{prefix}{field.name}.")
+    return types
+
+
+def make_parser() -> ArgumentParser:
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(
+        prog="accelerate launch train.py", description=config.__doc__, exit_on_error=False, allow_abbrev=False
+    )
+    parser.add_argument("--config", action="config", help="A YAML file. Flags override it. Default: the demo.")
+    parser.add_argument("--check", action="store_true", help="Check the config and the data, then stop.")
+    parser.add_class_arguments(Config)
+    return parser
+
+
+def parse_command(arguments: list[str]) -> tuple[Config, bool]:
+    """The config that a command line asks for, and whether it asks for --check."""
+    files, flags = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument.partition("=")[0] == "--config":
+            files.append(argument.partition("=")[2] or next(remaining, ""))
+        else:
+            flags.append(argument)
+    if not files and not any(flag.startswith(("--data.train", "--data.eval", "--task")) for flag in flags):
+        files = [str(DEMO)]
+    for file in files:
+        _check_yaml(file)
+    parser = make_parser()
+    try:
+        parsed = parser.parse_args([f"--config={file}" for file in files] + flags)  # Flags win, wherever they stand.
+    except ArgumentError as error:
+        raise UserError(_explain(brief(error, 5000))) from None
+    for key, kind in _key_types().items():  # jsonargparse lets these two mistakes through.
+        if is_dataclass(kind) and not isinstance(parsed[key], Namespace):
+            raise UserError(f"{key} takes keys of its own, indented below it. Add some, or remove it.")
+        if parsed.get(key, 0) is None and NoneType not in get_args(kind):
+            raise UserError(f"{key} is empty. Give it a value, or remove it to get the default.")
+    values = vars(parser.instantiate(parsed))
+    values.pop("config", None)
+    check = values.pop("check")
+    return Config(**values), check
+
+
+def _explain(message: str) -> str:
+    """jsonargparse lists every way in which a value fails. Say instead what the key takes."""
+    place = re.match(r"""Parser key "(.+?)"|Group '(.+?)'""", message)
+    key, types = (place[1] or place[2]) if place else "", _key_types()
+    if unknown := re.search(r"""[Oo]ption '(.+?)'|unrecognized arguments: --([\w.]+)""", message):
+        name = ".".join(filter(None, [key, unknown[1] or unknown[2]]))
+        section, _, last = name.replace("data.eval.", "data.train.").rpartition(".")  # Both hold a Source.
+        known = [other.rpartition(".")[2] for other in types if other.rpartition(".")[0] == section]
+        return f"Unknown key '{name}'. --help explains the keys, which here are: {choices(last, known or types)}"
+    if key not in types:
+        return f"{message[:300]} (--help lists every key)"
+    kind = re.sub(r"typing\.|config\.|<class '|'>", "", str(types[key])).replace("None", "null")
+    hint = " Write a list as [a, b]." * ("list" in kind) + " Quote text such as 'no' or '2024'." * ("str" in kind)
+    return f"{key} takes {kind}, but got {message.rpartition(' value: ')[2][:100]}.{hint}"
+
+
+def load_config(path: str | Path, *flags: str) -> Config:
+    return parse_command(["--config", str(path), *flags])[0]
+
+
+def _check_yaml(path: str) -> None:
+    """Name the line of a syntax error, and of a repeated key, which YAML would silently let replace the first."""
+    try:
+        pending = [yaml.compose(Path(path).read_text(encoding="utf-8"))]
+    except UnicodeError:
+        raise UserError(f"{path}: the encoding is not UTF-8. Save the config as UTF-8.") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{path}: cannot read the config: {brief(error)}") from None
+    if not isinstance(pending[0], yaml.MappingNode):
+        raise UserError(f"{path}: it holds no keys. configs/ has examples.")
+    for node in pending:
+        if isinstance(node, yaml.MappingNode):
+            names = [key.value for key, _ in node.value]
+            for position, (key, value) in enumerate(node.value):
+                if key.value in names[:position]:
+                    raise UserError(f"{path}, line {key.start_mark.line + 1}: '{key.value}' is set twice. Keep one.")
+                pending += [] if value in pending else [value]

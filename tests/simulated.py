@@ -1,0 +1,32 @@
+"""Run folders made from given records, with no model."""
+
+import json
+
+import tiny
+
+from config import Config, Data, Eval
+from loading.rows import digest
+from metrics import Record
+from metrics.scoreboard import Scoreboard
+from saving.files import json_lines
+
+
+def write_run(path, rows, evaluations, metrics=(), vocabulary="same"):
+    """`evaluations` maps a step to each row's Record fields. Rows are grouped by their column `kind`."""
+    path.mkdir(parents=True)
+    data = Data(eval={"set": tiny.write_rows(path / "rows.jsonl", rows)})
+    config = Config(data=data, eval=Eval(metrics=list(metrics), group_by=["kind"]))
+    (path / "config.yaml").write_text(config.to_yaml())
+    facts = {"format_version": 1, "total_steps": 100, "finished_step": None, "data": {}, "machine": {}}
+    facts |= {"vocabulary": vocabulary, "known_columns": [], "working_directory": str(path)}
+    (path / "run.json").write_text(json.dumps(facts))
+    hashes = [digest(row) for row in rows]
+    with json_lines(path / "metrics.jsonl") as log:
+        for step, results in evaluations.items():
+            scoreboard = Scoreboard(config, "set")
+            with json_lines(path / f"predictions/set/step-{step:06d}.jsonl") as write:
+                for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+                    write(scoreboard.add(Record(index, hashes[index], group={"kind": row["kind"]}, **result)))
+            for line in scoreboard.result().lines(step):
+                log(line)
+    return path
