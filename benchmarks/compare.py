@@ -1,0 +1,133 @@
+"""plainloop beside transformers' Trainer and TRL's SFTTrainer: python -m benchmarks.compare
+
+The first round runs every setting. Later rounds repeat plainloop, Trainer's defaults and the fastest two others,
+interleaved. Without --eval, --train and --speech, it uses the folder that PLAINLOOP_DATA names, or else samples/.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.measure import LAUNCH, ROOT, run_for_result
+from config import Config
+from console import table
+from loading.sources import open_source
+
+OURS, DEFAULT = "plainloop", "{}"
+SIZES = (8, 16, 32) if torch.cuda.is_available() else (1, 2, 4)
+TRL = {"peer": "TRL", "tuned": True}
+
+
+def peer_settings(work: str, rows_a_step: int) -> list[str]:
+    """The fields are those of peers.Setting. The first is Trainer's defaults."""
+    settings: list[dict[str, Any]] = [{}]
+    if work == "speech":
+        settings += [{"batch": size, "sort": True} for size in (4, 8, 20, 40)]
+    elif work == "generate":
+        settings += [{"batch": SIZES[0], "sort": True, "generate_batch": size} for size in (4, 8, 16, 32)]
+    else:
+        settings += [{"batch": size, "sort": True} for size in SIZES] + [{"batch": SIZES[2], "flat": True}]
+        settings += [{"peer": "TRL"}, TRL | {"batch": SIZES[2], "flat": True}]
+        settings += [TRL | {"batch": size, "sort": True} for size in SIZES[:2]]
+    return [json.dumps(s) for s in settings if work != "train" or rows_a_step % s.get("batch", 8) == 0]
+
+
+def name(side: str) -> str:
+    if side == OURS:
+        return side
+    setting = json.loads(side)
+    words = {"batch": "batch {}", "sort": "sorted", "flat": "padding-free", "generate_batch": "generating {} at once"}
+    parts = [words[key].format(value) for key, value in setting.items() if key in words]
+    return ", ".join([setting.get("peer", "Trainer"), *(parts or ["defaults"])])
+
+
+def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str]:
+    if work == "speech":
+        flags = ["--task=speech", f"--model.name={options.speech_model}", f"--data.eval={options.speech.absolute()}"]
+        return [*flags, "--eval.normalizer=whisper_english", "--eval.generate.max_new_tokens=128"]
+    flags = [f"--model.name={options.model}", f"--model.max_length={options.max_length}", "--data.too_long=drop"]
+    if work == "train":
+        flags += [f"--data.train={options.train.absolute()}", f"--train.batch_size={options.rows_a_step}"]
+        return [*flags, f"--train.max_steps={options.steps}"]
+    count = options.rows if work == "eval" else options.prompts
+    rows = zip(range(count), open_source(str(options.eval), Config(), ["prompt", "messages", "text"]), strict=False)
+    (file := folder / f"{work}.jsonl").write_text("".join(json.dumps(row.data) + "\n" for _, row in rows))
+    generation = ["--eval.generate.always=true", "--eval.generate.max_new_tokens=96"]
+    return [*flags, f"--data.eval={file}", *(generation if work == "generate" else [])]
+
+
+def check_same_work(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """Refuses a result with other targets or losses. Texts are counted: a near tie can turn on the batch."""
+    tolerance = 2e-2 if torch.cuda.is_available() else 1e-3
+    close = all(abs(a - b) < tolerance for a, b in zip(ours["losses"], theirs["losses"], strict=True))
+    if not close or ours.get("targets") != theirs.get("targets"):
+        raise RuntimeError(f"The sides did different work:\n{ours}\n{theirs}")
+    same = [a.strip() == b.strip() for a, b in zip(ours.get("texts", []), theirs.get("texts", []), strict=True)]
+    return f"loss, {sum(same)}/{len(same)} texts" if same else "loss"
+
+
+def compare(work: str, flags: list[str], sides: list[str], repeats: int) -> str:
+    results: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def fastest(side: str, key: str = "seconds") -> float:
+        return min(result[key] for result in results[side])
+
+    for _ in range(repeats):
+        for side in sides:
+            ours = [*LAUNCH, "--num_processes=1", "-m", "benchmarks.ours", work]
+            command = ours if side == OURS else [sys.executable, "-m", "benchmarks.peers", work, side]
+            results[side].append(result := run_for_result([*command, *flags]))
+            result["same"] = check_same_work(results[OURS][0], result)
+            print(f"{work}: {name(side)}: {result['seconds']:.1f} s, {result['extra_mb']:.0f} MB", file=sys.stderr)
+        sides = [OURS, DEFAULT, *sorted(results.keys() - {OURS, DEFAULT}, key=fastest)[:2]]
+
+    rows: list[list[Any]] = [[work, "runs", "best s", "worst s", "x ours", "extra MB", "peak MB", "threads", "same"]]
+    for side, own in results.items():
+        times = [f"{pick(result['seconds'] for result in own):.1f}" for pick in (min, max)]
+        memory = [round(max(result[key] for result in own)) for key in ("extra_mb", "peak_mb")]
+        ratio = f"{fastest(side) / fastest(OURS):.2f}"
+        rows.append([name(side), len(own), *times, ratio, *memory, own[0]["threads"], own[0]["same"]])
+    rate = max(result["matmul_rate"] for result in results[OURS])
+    share = results[OURS][0]["operations"] / fastest(OURS) / rate
+    notes = [f"plainloop's linear layers run at {share:.0%} of the matrix-multiply rate, {rate / 1e9:.0f} GFLOP/s."]
+    if work == "generate":
+        ratio = f"{fastest(DEFAULT, 'generate_seconds') / fastest(OURS):.2f}"
+        notes.append(f"model.generate alone, in batches of 8, takes {ratio} times our loss and generation together.")
+    return "\n".join([table(rows), *notes])
+
+
+def main() -> None:
+    data = os.environ.get("PLAINLOOP_DATA")
+    text, speech = (Path(data, "dolly"), Path(data, "speech")) if data else (ROOT / "samples" / n for n in ("tickets", "speech"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    works = ["eval", "train", "generate", "speech"]
+    parser.add_argument("--works", nargs="+", choices=works, default=works, help="What to measure.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A causal language model.")
+    parser.add_argument("--speech_model", default="openai/whisper-tiny", help="A Whisper model.")
+    parser.add_argument("--eval", type=Path, default=text / "eval.jsonl", help="Rows to evaluate and generate for.")
+    parser.add_argument("--train", type=Path, default=text / "train.jsonl", help="Rows to train on.")
+    parser.add_argument("--speech", type=Path, default=speech / "eval.jsonl", help="Clips to transcribe.")
+    parser.add_argument("--max_length", type=int, default=512, help="Longer rows are dropped.")
+    parser.add_argument("--rows", type=int, default=100, help="Rows to evaluate.")
+    parser.add_argument("--prompts", type=int, default=32, help="Rows to generate for.")
+    parser.add_argument("--steps", type=int, default=2, help="Training steps.")
+    parser.add_argument("--rows_a_step", type=int, default=16, help="A multiple of 8.")
+    parser.add_argument("--repeats", type=int, default=3, help="Rounds.")
+    options = parser.parse_args()
+    if options.rows_a_step % 8:
+        parser.error("--rows_a_step must be a multiple of 8, Trainer's default batch.")
+    with tempfile.TemporaryDirectory() as folder:
+        for work in options.works:
+            sides = [OURS, *peer_settings(work, options.rows_a_step)]
+            print(compare(work, work_flags(work, options, Path(folder)), sides, options.repeats), "\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""One measurement of plainloop at its defaults: accelerate launch -m benchmarks.ours WORK FLAGS..."""
+
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from arguments import parse_command
+from benchmarks.measure import hand_back, matmul_rate, measured
+from eval_loop import evaluate
+from loading.batches import load_steps
+from loading.sets import load_sets
+from running.memory import fit_train_budget
+from running.modes import Objective, distribute, load_model
+from running.optimizer import make_optimizer
+from running.processes import start_processes
+from saving.files import read_json_lines
+from tasks import load_task
+from train import train_step
+
+
+def count_operations(model: Any, head: Any) -> list[int]:
+    """A list that collects the forward operations of every linear layer. Attention is not counted."""
+    counts: list[int] = []
+
+    def count(layer: Any, inputs: Any) -> None:
+        counts.append(2 * inputs[0].numel() * layer.out_features)
+
+    def logits(states: torch.Tensor, *weight: Any) -> torch.Tensor:
+        count(head.linear, [states])
+        return type(head).logits(head, states, *weight)
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(count)
+    head.logits = logits if head.linear else head.logits
+    return counts
+
+
+def main(work: str, flags: list[str]) -> None:
+    config, _ = parse_command(flags)
+    accelerator = start_processes(config)
+    task: Any = load_task(config)
+    train_set, eval_sets = load_sets(task)
+    model = load_model(accelerator, task)
+    if train_set:
+        objective = Objective(model, task)
+        budget = fit_train_budget(accelerator, objective, train_set)
+        objective, optimizer = distribute(accelerator, objective, make_optimizer(model, config.train))
+        counts = count_operations(model, task.head)
+        with measured() as result:
+            steps = islice(load_steps(accelerator, task, train_set, 0, budget), config.train.max_steps)
+            losses = [train_step(accelerator, objective, optimizer, s, config.train.lr, config)[0] for s in steps]
+        result |= {"losses": losses}
+    else:
+        counts = count_operations(model, task.head)
+        with tempfile.TemporaryDirectory() as folder:
+            with measured() as result:
+                scores = evaluate(accelerator, model, task, eval_sets["eval"], file := Path(folder, "rows.jsonl"))
+            texts = [line["prediction"] for line in read_json_lines(file) if "prediction" in line]
+        result |= {"losses": [scores.scores["loss"]], "targets": scores.tokens, "texts": texts}
+    rate = matmul_rate(accelerator.device, torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32)
+    operations = sum(counts) * (3 if work == "train" else 1)
+    hand_back(result | {"matmul_rate": rate, "operations": operations})
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])

@@ -1,0 +1,163 @@
+"""One measurement of Trainer or TRL: python -m benchmarks.peers WORK SETTING FLAGS...
+
+A peer is handed the token ids and targets that plainloop made, so all sides do the same work. SETTING is a JSON
+object with the fields of `Setting`.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import datasets
+import jiwer
+import torch
+import transformers as tf
+
+from arguments import parse_command
+from benchmarks.measure import hand_back, measured, now
+from loading.batches import chunks, step_examples
+from loading.examples import Example, pad, pad_inputs
+from loading.sets import load_sets
+from metrics.normalizers import load_normalizer
+from tasks import load_task
+
+HALF = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+
+
+@dataclass
+class Setting:
+    peer: str = "Trainer"  # Or TRL, whose loss is the fused, chunked one.
+    batch: int = 8
+    sort: bool = False  # By length; in training, within each step.
+    flat: bool = False  # Padding-free batches.
+    tuned: bool = False  # TRL without its default gradient checkpointing.
+    generate_batch: int = 8
+
+
+def labelled(example: Example) -> dict[str, list[int]]:
+    ids, spans = example.inputs["input_ids"], example.inputs["spans"]
+    return {"input_ids": ids, "labels": [t if any(a <= n < b for a, b in spans) else -100 for n, t in enumerate(ids)]}
+
+
+def make_trainer(setting: Setting, task: Any, model: Any, examples: list[Example], **options: Any) -> Any:
+    rows = datasets.Dataset.from_list([labelled(example) for example in examples])
+    options |= {"output_dir": tempfile.mkdtemp(), "bf16": HALF, "report_to": [], "save_strategy": "no"}
+    options |= {"per_device_train_batch_size": setting.batch, "per_device_eval_batch_size": setting.batch}
+    options |= {"train_sampling_strategy": "sequential", "use_cpu": not torch.cuda.is_available()}
+    task.tokenizer.pad_token = task.tokenizer.pad_token or task.tokenizer.eos_token
+    data = {"train_dataset": rows, "eval_dataset": rows}
+    if setting.peer == "TRL":
+        import trl
+
+        options |= {"gradient_checkpointing": False} if setting.tuned else {}
+        options |= {"padding_free": setting.flat, "max_length": None}
+        return trl.SFTTrainer(model, trl.SFTConfig(**options), processing_class=task.tokenizer, **data)
+
+    def accuracy(outputs: Any) -> dict[str, float]:
+        predictions, labels = outputs.predictions[:, :-1], outputs.label_ids[:, 1:]
+        return {"accuracy": (predictions == labels)[labels != -100].mean()}
+
+    return tf.Trainer(
+        model,
+        tf.TrainingArguments(**options),
+        tf.DataCollatorWithFlattening() if setting.flat else tf.DataCollatorForSeq2Seq(task.tokenizer),
+        compute_metrics=accuracy,
+        preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),  # The usual workaround.
+        **data,
+    )
+
+
+def watch_losses(trainer: Any) -> list[tuple[float, int]]:
+    """Trainer reports a mean of batch means. To check its work, note each batch's loss and target count."""
+    seen, original = [], trainer.prediction_step
+
+    def prediction_step(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        targets, outputs = (inputs["labels"] != -100).sum(), original(model, inputs, *arguments, **options)
+        seen.append((outputs[0], targets))
+        return outputs
+
+    trainer.prediction_step = prediction_step
+    return seen
+
+
+def totals(seen: list[tuple[float, int]]) -> dict[str, Any]:
+    targets = int(sum(count for _, count in seen))
+    return {"losses": [float(sum(loss * count for loss, count in seen)) / targets], "targets": targets}
+
+
+def in_order(setting: Setting, examples: list[Example]) -> list[Example]:
+    return sorted(examples, key=lambda example: -example.length) if setting.sort else examples
+
+
+def train(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
+    options = task.config.train
+    steps = islice(step_examples(task.config, data, 0), options.max_steps)
+    schedule = {"max_steps": options.max_steps, "learning_rate": options.lr, "lr_scheduler_type": "constant"}
+    schedule |= {"gradient_accumulation_steps": options.batch_size // setting.batch, "logging_steps": 1}
+    trainer = make_trainer(setting, task, model, [e for step in steps for e in in_order(setting, step)], **schedule)
+    with measured() as result:
+        trainer.train()
+    return result | {"losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]}
+
+
+def evaluate(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
+    examples, texts = list(data), {}
+    trainer = make_trainer(setting, task, model, in_order(setting, examples))
+    seen, options = watch_losses(trainer), task.config.eval.generate
+    stops = [task.tokenizer.eos_token_id, *task.end_of_turn_ids()]
+    prompts = sorted(examples, key=lambda example: -len(example.prompt)) if setting.sort else examples
+    with measured() as result:
+        trainer.evaluate()
+        started = now()
+        for batch in chunks(prompts if options.always else [], setting.generate_batch):
+            inputs = tf.BatchEncoding(pad_inputs([e.prompt for e in batch], task.pad_id, left=True)).to(model.device)
+            limits = {"max_new_tokens": options.max_new_tokens, "eos_token_id": stops, "pad_token_id": stops[0]}
+            ids = model.generate(**inputs, **limits, do_sample=False, use_cache=True)[:, inputs.input_ids.shape[1] :]
+            texts |= dict(zip([e.index for e in batch], task.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
+        result["generate_seconds"] = now() - started
+    return result | totals(seen) | {"texts": [texts[index] for index in sorted(texts)]}
+
+
+def transcribe(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
+    examples = sorted(data, key=lambda example: -example.targets) if setting.sort else list(data)
+    normalize, texts = load_normalizer(task.config), []
+
+    def collate(batch: list[Example]) -> dict[str, torch.Tensor]:
+        rows, start = [example.inputs["decoder_ids"] for example in batch], len(task.start)
+        labels = pad([[-100] * (start - 1) + row[start:] for row in rows], -100)
+        return task.encoder_inputs(batch) | {"decoder_input_ids": pad([r[:-1] for r in rows], 0), "labels": labels}
+
+    def wer(outputs: Any) -> dict[str, float]:
+        texts.extend(task.tokenizer.decode(ids[ids >= 0], skip_special_tokens=True) for ids in outputs.predictions)
+        return {"wer": jiwer.wer([normalize(e.reference) for e in examples], list(map(normalize, texts)))}
+
+    options: Any = {"per_device_eval_batch_size": setting.batch, "predict_with_generate": True, "bf16": HALF}
+    arguments = tf.Seq2SeqTrainingArguments(tempfile.mkdtemp(), remove_unused_columns=False, report_to=[], **options)
+    trainer = tf.Seq2SeqTrainer(model, arguments, collate, compute_metrics=wer)
+    language: Any = {"language": task.config.model.language, "task": "transcribe"} if task.multilingual else {}
+    seen = watch_losses(trainer)
+    with measured() as result:
+        trainer.evaluate(examples, max_new_tokens=task.config.eval.generate.max_new_tokens, **language)  # type: ignore[arg-type]
+    by_index = sorted(zip([example.index for example in examples], texts, strict=True))
+    return result | totals(seen) | {"texts": [text for _, text in by_index]}
+
+
+def main(work: str, setting: Setting, flags: list[str]) -> None:
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # With several, Trainer would use DataParallel.
+    task: Any = load_task(parse_command(flags)[0])
+    train_set, eval_sets = load_sets(task)
+    model = task.auto_class.from_pretrained(task.config.model.name, dtype=torch.float32)
+    model.config.use_cache = work == "speech"  # Scoring needs no cache, and padding-free batches forbid one.
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    with torch.no_grad():  # The same warm-up that plainloop's start-up checks give it.
+        model(**{name: tensor.to(model.device) for name, tensor in task.probe(model).items()})
+    measure = {"train": train, "speech": transcribe}.get(work, evaluate)
+    hand_back(measure(setting, task, model, train_set or eval_sets["eval"]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Setting(**json.loads(sys.argv[2])), sys.argv[3:])
