@@ -99,7 +99,7 @@ class Train:
     batch_size: int = 32
     """Rows per step, over all processes together."""
     max_batch_tokens: int | None = None
-    """Rows x padded length of a micro-batch; lowered until it fits. null: 2048 on a CPU, 16384 on a GPU."""
+    """Rows x padded length of a micro-batch; lowered until it fits. null: 640 on a CPU, 16384 on a GPU."""
     drop_last: bool = False
     """Leave out the short last batch of each epoch."""
     lr: float = 2e-5
@@ -155,7 +155,7 @@ class Eval:
     every: int | None = 100
     """Steps between evaluations. The last step is always evaluated."""
     max_batch_tokens: int | None = None
-    """Rows x padded length of a batch. null: 1024 on a CPU (16384 when generating), 16384 on a GPU (65536)."""
+    """Rows x padded length of a batch. null: 768 on a CPU (16384 when generating), 16384 on a GPU (65536)."""
     metrics: list[str] | None = None
     """Metrics beside the loss: built-in names or my_module.my_metric. null: the task's usual ones."""
     metrics_for: dict[str, list[str]] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """plainloop beside transformers' Trainer and TRL's SFTTrainer: python -m benchmarks.compare
 
-The first round runs every setting. Later rounds repeat plainloop, Trainer's defaults and the fastest two others,
+The first round runs every setting. Later rounds repeat plainloop, Trainer's defaults and the fastest peer,
 interleaved. Without --eval, --train and --speech, it uses the folder that PLAINLOOP_DATA names, or else samples/.
 """
 
@@ -19,6 +19,7 @@ from benchmarks.measure import LAUNCH, ROOT, run_for_result
 from config import Config
 from console import table
 from loading.sources import open_source
+from running.cpu_matmul import use_fastest_cpu_matmul
 
 OURS, DEFAULT = "plainloop", "{}"
 SIZES = (8, 16, 32) if torch.cuda.is_available() else (1, 2, 4)
@@ -44,6 +45,7 @@ def name(side: str) -> str:
         return side
     setting = json.loads(side)
     words = {"batch": "batch {}", "sort": "sorted", "flat": "padding-free", "generate_batch": "generating {} at once"}
+    words["our_matmul"] = "lent our matmul"
     parts = [words[key].format(value) for key, value in setting.items() if key in words]
     return ", ".join([setting.get("peer", "Trainer"), *(parts or ["defaults"])])
 
@@ -86,7 +88,10 @@ def compare(work: str, flags: list[str], sides: list[str], repeats: int) -> str:
             results[side].append(result := run_for_result([*command, *flags]))
             result["same"] = check_same_work(results[OURS][0], result)
             print(f"{work}: {name(side)}: {result['seconds']:.1f} s, {result['extra_mb']:.0f} MB", file=sys.stderr)
-        sides = [OURS, DEFAULT, *sorted(results.keys() - {OURS, DEFAULT}, key=fastest)[:2]]
+        best = min((side for side in results if side not in (OURS, DEFAULT) and "our_matmul" not in side), key=fastest)
+        sides = [OURS, DEFAULT, best]
+        if not torch.cuda.is_available() and use_fastest_cpu_matmul():
+            sides.append(json.dumps(json.loads(best) | {"our_matmul": True}))
 
     rows: list[list[Any]] = [[work, "runs", "best s", "worst s", "x ours", "extra MB", "peak MB", "threads", "same"]]
     for side, own in results.items():
@@ -105,7 +110,9 @@ def compare(work: str, flags: list[str], sides: list[str], repeats: int) -> str:
 
 def main() -> None:
     data = os.environ.get("PLAINLOOP_DATA")
-    text, speech = (Path(data, "dolly"), Path(data, "speech")) if data else (ROOT / "samples" / n for n in ("tickets", "speech"))
+    text, speech = (
+        (Path(data, "dolly"), Path(data, "speech")) if data else (ROOT / "samples" / n for n in ("tickets", "speech"))
+    )
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     works = ["eval", "train", "generate", "speech"]
     parser.add_argument("--works", nargs="+", choices=works, default=works, help="What to measure.")

@@ -23,6 +23,7 @@ from loading.batches import chunks, step_examples
 from loading.examples import Example, pad, pad_inputs
 from loading.sets import load_sets
 from metrics.normalizers import load_normalizer
+from running.cpu_matmul import use_fastest_cpu_matmul
 from tasks import load_task
 
 HALF = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
@@ -36,6 +37,7 @@ class Setting:
     flat: bool = False  # Padding-free batches.
     tuned: bool = False  # TRL without its default gradient checkpointing.
     generate_batch: int = 8
+    our_matmul: bool = False  # Not a setting that a peer has. It shows how much of our lead is that one file's.
 
 
 def labelled(example: Example) -> dict[str, list[int]]:
@@ -117,7 +119,9 @@ def evaluate(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, An
             inputs = tf.BatchEncoding(pad_inputs([e.prompt for e in batch], task.pad_id, left=True)).to(model.device)
             limits = {"max_new_tokens": options.max_new_tokens, "eos_token_id": stops, "pad_token_id": stops[0]}
             ids = model.generate(**inputs, **limits, do_sample=False, use_cache=True)[:, inputs.input_ids.shape[1] :]
-            texts |= dict(zip([e.index for e in batch], task.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
+            texts |= dict(
+                zip([e.index for e in batch], task.tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
+            )
         result["generate_seconds"] = now() - started
     return result | totals(seen) | {"texts": [texts[index] for index in sorted(texts)]}
 
@@ -148,6 +152,8 @@ def transcribe(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, 
 
 def main(work: str, setting: Setting, flags: list[str]) -> None:
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # With several, Trainer would use DataParallel.
+    if setting.our_matmul:
+        use_fastest_cpu_matmul()
     task: Any = load_task(parse_command(flags)[0])
     train_set, eval_sets = load_sets(task)
     model = task.auto_class.from_pretrained(task.config.model.name, dtype=torch.float32)

@@ -38,7 +38,7 @@ class Decoder:
     def run(self, examples: list[Example], logits: Tensor, advance: Advance) -> list[Generated]:
         """`logits` are those that follow each prompt."""
         texts: list[list[int]] = [[] for _ in examples]
-        rules = [self._rules(example, logits.device) for example in examples]
+        rules = [self._rules(example, logits) for example in examples]
         draws = [np.random.default_rng([self.seed, example.index]) for example in examples]
         active = list(range(len(examples)))
         while True:
@@ -80,9 +80,10 @@ class Decoder:
         )
         return self._finish(output[0, len(example.prompt or []) :].tolist())
 
-    def _rules(self, example: Example, device: torch.device) -> list[Any]:
+    def _rules(self, example: Example, logits: Tensor) -> list[Any]:
         """The rules in the model's generation config, in transformers' order."""
         settings, start, rules = self.settings, len(example.prompt or []), list[Any]()
+        device, suppressed = logits.device, settings.suppress_tokens or []
         if self.penalty != 1:
             rules.append(transformers.RepetitionPenaltyLogitsProcessor(self.penalty))
         if settings.no_repeat_ngram_size:
@@ -95,10 +96,12 @@ class Decoder:
             rules.append(transformers.ForcedBOSTokenLogitsProcessor(settings.forced_bos_token_id))
         if (eos := settings.forced_eos_token_id) is not None:
             rules.append(transformers.ForcedEOSTokenLogitsProcessor(start + example.new_tokens, eos, str(device)))
-        if settings.suppress_tokens:
-            rules.append(transformers.SuppressTokensLogitsProcessor(settings.suppress_tokens, str(device)))
-        if at_start := settings.begin_suppress_tokens:
-            rules.append(transformers.SuppressTokensAtBeginLogitsProcessor(at_start, start, str(device)))
+        if settings.suppress_tokens or settings.begin_suppress_tokens:  # transformers' rules sort the vocabulary.
+            first, later = (
+                torch.tensor([token for token in tokens if token < logits.shape[1]], dtype=torch.long, device=device)
+                for tokens in ([*(settings.begin_suppress_tokens or []), *suppressed], suppressed)
+            )
+            rules.append(lambda ids, row: row.index_fill(1, first if ids.shape[1] == start else later, -torch.inf))
         return rules
 
     def _choose(self, logits: Tensor, draws: list[np.random.Generator]) -> Tensor:

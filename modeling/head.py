@@ -13,8 +13,9 @@ from torch import Tensor
 Reduction = Callable[[Tensor, Tensor], Tensor]  # (logits [n, vocabulary], targets [n]) -> a value per token
 
 
-def chunk_rows(device: torch.device) -> int:
-    return 128 if device.type == "cpu" else 1024
+def chunk_rows(device: torch.device, training: bool) -> int:
+    """In training each chunk also passes over the whole weight gradient, so larger ones pay."""
+    return 1024 if device.type != "cpu" else 128 if training else 64
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -30,9 +31,8 @@ class Head:
         self.extra_bias = getattr(model, "final_logits_bias", None)  # BART, Marian
         config = model.config.get_text_config(decoder=True) if model is not None else None
         self.cap = getattr(config, "final_logit_softcapping", None)  # Gemma
-        self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(
-            config, "logits_scaling", 1
-        )  # Cohere, Granite
+        self.scale = getattr(config, "logit_scale", None) or 1  # Cohere
+        self.scale /= getattr(config, "logits_scaling", 1)  # Granite
         if getattr(config, "scale_decoder_outputs", False):  # T5
             self.scale *= model.config.d_model**-0.5
 
@@ -50,7 +50,7 @@ class Head:
         """The loss and each reduction, per token."""
         # Filled in place: small results left between large chunks would fragment the heap.
         values = {name: torch.empty(len(targets), device=states.device) for name in ("loss", *reductions)}
-        for start in range(0, len(targets), size := chunk_rows(states.device)):
+        for start in range(0, len(targets), size := chunk_rows(states.device, training=False)):
             part = slice(start, start + size)
             logits = self.logits(states[part])
             for name, reduction in reductions.items():
@@ -81,7 +81,7 @@ class _ChunkedLoss(torch.autograd.Function):
         states_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(weight) if weight.requires_grad else None
         bias_grad = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
-        for start in range(0, len(targets), size := chunk_rows(states.device)):
+        for start in range(0, len(targets), size := chunk_rows(states.device, training=True)):
             part = slice(start, start + size)
             logits, wanted = head.logits(states[part], cast_weight), targets[part, None]
             cap_slope = 1 - (logits / head.cap) ** 2 if head.cap else None

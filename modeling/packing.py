@@ -6,6 +6,7 @@ No token ever attends to another row's.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,18 +96,24 @@ class Continuation:
         self.positions = torch.tensor(self.lengths, device=tokens.device) - 1
         self.rows = torch.arange(len(keep), device=tokens.device)
         self.mask = torch.arange(max(self.lengths), device=tokens.device) <= self.positions[:, None, None, None]
+        # Rows are roughly in order of length. On a CPU, taking a few at a time saves reading most of the padding.
+        size = 4 if tokens.device.type == "cpu" else len(keep)
+        self.parts = [
+            (slice(row, row + size), max(self.lengths[row : row + size])) for row in range(0, len(keep), size)
+        ]
         return _run(self.model, tokens[:, None], self.positions[:, None], self)[:, 0]
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> Tensor:
         keys, values = self.memory[module.layer_idx]
         keys[self.rows, :, self.positions], values[self.rows, :, self.positions] = key[:, :, 0], value[:, :, 0]
-        width = self.mask.shape[-1]
         # Query heads that share a key head go in as that head's queries, so the keys are read once and not copied.
         grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1])
-        output = F.scaled_dot_product_attention(
-            grouped, keys[:, :, :width], values[:, :, :width], self.mask, scale=arguments.get("scaling")
-        )
-        return output.reshape(len(query), 1, query.shape[1], -1)
+        attention = partial(F.scaled_dot_product_attention, scale=arguments.get("scaling"))
+        outputs = [
+            attention(grouped[part], keys[part, :, :width], values[part, :, :width], self.mask[part, ..., :width])
+            for part, width in self.parts
+        ]
+        return torch.cat(outputs).reshape(len(query), 1, query.shape[1], -1)
 
 
 def can_pack(model: Any, longest: int) -> bool:

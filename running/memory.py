@@ -38,7 +38,7 @@ def _too_big(example: Example, remedies: str) -> UserError:
 def fit_train_budget(accelerator: Accelerator, objective: Objective, data: ExampleSet) -> int:
     """Try the costliest micro-batches, and halve the budget until they fit. All ranks get the lowest result."""
     config = objective.task.config
-    wanted = budget = config.train.max_batch_tokens or (2048 if accelerator.device.type == "cpu" else 16384)
+    wanted = budget = config.train.max_batch_tokens or (640 if accelerator.device.type == "cpu" else 16384)
     rows = -(-config.train.batch_size // accelerator.num_processes)
     samples = [data.longest(rows), *(examples[:rows] for examples in islice(step_examples(config, data, 0), 8))]
     while True:
@@ -92,7 +92,7 @@ def explain_out_of_memory(step: int, budget: int) -> Iterator[None]:
 
 def eval_budget(config: Config, device: torch.device, generating: bool) -> int:
     """Generation reads all weights for each new token, so it gains far more from large batches than scoring does."""
-    scoring, generation = (1024, 16384) if device.type == "cpu" else (16384, 65536)
+    scoring, generation = (768, 16384) if device.type == "cpu" else (16384, 65536)
     return config.eval.max_batch_tokens or (generation if generating else scoring)
 
 

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 
 from config import Config
 from errors import UserError
+from running.cpu_matmul import use_fastest_cpu_matmul
 
 
 def start_processes(config: Config) -> Accelerator:
@@ -30,6 +31,8 @@ def start_processes(config: Config) -> Accelerator:
     if config.threads or on_cpu:  # The launcher would allow one thread.
         cores = min(psutil.cpu_count(logical=False) or 1, len(_allowed_cpus()))
         torch.set_num_threads(config.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    if on_cpu:
+        use_fastest_cpu_matmul()
     return accelerator
 
 

@@ -17,7 +17,7 @@ PACKED = {"llama": True, "qwen3": True, "gpt2": True, "granite": True, "mixtral"
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "chunk_rows", lambda device: 7)
+    monkeypatch.setattr(head, "chunk_rows", lambda device, training: 7)
 
 
 def one_batch(project, accelerator, **keys):
