@@ -130,9 +130,8 @@ def my_batches(accelerator: Accelerator, task: Task, window: list[Example]) -> l
         fair_share = math.ceil(sum(example.cost for example in examples) / accelerator.num_processes)
         budget = eval_budget(task.config, accelerator.device, generating)
         batches += cut(examples, budget if accelerator.num_processes == 1 else min(budget, fair_share))
-    return deal(batches, [padded_size(batch) for batch in batches], accelerator.num_processes)[
-        accelerator.process_index
-    ]
+    shares = deal(batches, [padded_size(batch) for batch in batches], accelerator.num_processes)
+    return shares[accelerator.process_index]
 
 
 def gather_in_order(accelerator: Accelerator, reduced: list[tuple[int, Any]], expected: int) -> Iterator[Any]:

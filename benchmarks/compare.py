@@ -6,7 +6,6 @@ interleaved. Without --eval, --train and --speech, it uses the folder that PLAIN
 
 import argparse
 import json
-import os
 import sys
 import tempfile
 from collections import defaultdict
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.measure import LAUNCH, ROOT, run_for_result
+from benchmarks.measure import LAUNCH, data_folder, run_for_result
 from config import Config
 from console import table
 from loading.sources import open_source
@@ -109,10 +108,7 @@ def compare(work: str, flags: list[str], sides: list[str], repeats: int) -> str:
 
 
 def main() -> None:
-    data = os.environ.get("PLAINLOOP_DATA")
-    text, speech = (
-        (Path(data, "dolly"), Path(data, "speech")) if data else (ROOT / "samples" / n for n in ("tickets", "speech"))
-    )
+    text, speech = data_folder(), data_folder("speech", "speech")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     works = ["eval", "train", "generate", "speech"]
     parser.add_argument("--works", nargs="+", choices=works, default=works, help="What to measure.")

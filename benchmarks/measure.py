@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,8 +19,14 @@ ROOT = Path(__file__).parent.parent
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
 
 
-def status_mb(key: str, process: int | str = "self") -> float:
-    found = re.search(rf"{key}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+def data_folder(real: str = "dolly", sample: str = "tickets") -> Path:
+    """A folder with train.jsonl and eval.jsonl: under PLAINLOOP_DATA if that is set, else under samples/."""
+    data = os.environ.get("PLAINLOOP_DATA")
+    return Path(data, real) if data else ROOT / "samples" / sample
+
+
+def status_mb(key: str) -> float:
+    found = re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(found[1]) / 1024 if found else 0.0
 
 

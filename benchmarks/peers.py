@@ -107,7 +107,7 @@ def train(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
 
 
 def evaluate(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
-    examples, texts = list(data), {}
+    examples, texts = list(data), dict[int, str]()
     trainer = make_trainer(setting, task, model, in_order(setting, examples))
     seen, options = watch_losses(trainer), task.config.eval.generate
     stops = [task.tokenizer.eos_token_id, *task.end_of_turn_ids()]
@@ -128,7 +128,7 @@ def evaluate(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, An
 
 def transcribe(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
     examples = sorted(data, key=lambda example: -example.targets) if setting.sort else list(data)
-    normalize, texts = load_normalizer(task.config), []
+    normalize, texts = load_normalizer(task.config), list[str]()
 
     def collate(batch: list[Example]) -> dict[str, torch.Tensor]:
         rows, start = [example.inputs["decoder_ids"] for example in batch], len(task.start)

@@ -22,7 +22,7 @@ from tasks.base import Task
 
 class RunFolder:
     def __init__(self, accelerator: Accelerator, task: Task, run: dict[str, Any]) -> None:
-        """`run` comes from `describe_run`. Nothing is written until `open`."""
+        """`run` comes from `describe_run`. Nothing is written until `lock_folder`."""
         self.accelerator, self.task, self.config, self.run = accelerator, task, task.config, run
         self.path, self.writes = Path(task.config.output_dir), accelerator.is_main_process
         self.earlier = find_earlier_run(self.config, run) if self.writes else None

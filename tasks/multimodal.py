@@ -62,11 +62,8 @@ class Multimodal(CausalLM):
         examples = self.encode_chat(messages, fields)
         for example in examples:
             example.inputs["audio"], example.too_long = clip, example.too_long or too_long
-            if example.prompt and example.prompt.count(self.audio_id) != frames:
-                example.prompt, example.labelled = (
-                    None,
-                    True,
-                )  # Truncation cut into the audio: nothing to generate from.
+            if example.prompt and example.prompt.count(self.audio_id) != frames:  # Truncation cut into the audio.
+                example.prompt, example.labelled = None, True
         return examples
 
     def tokenize(self, messages: list[Message], tools: Any) -> list[Tokens]:

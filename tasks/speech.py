@@ -61,10 +61,7 @@ class Speech(Seq2Seq):
     def save(self, model: Any, folder: Path) -> None:
         if self.multilingual:  # So that plain transformers starts the decoder as training did.
             settings = model.generation_config
-            settings.language, settings.task, settings.forced_decoder_ids = (
-                self.config.model.language,
-                "transcribe",
-                None,
-            )
+            settings.language, settings.task = self.config.model.language, "transcribe"
+            settings.forced_decoder_ids = None
         super().save(model, folder)
         self.extractor.save_pretrained(folder)

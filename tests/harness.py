@@ -9,12 +9,14 @@ import multiprocessing
 import os
 import pickle
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import datasets
+import psutil
 import tiny
 from safetensors.torch import load_file
 
@@ -96,6 +98,28 @@ class Job:
         return [pickle.loads((self.folder / f"value-{rank}").read_bytes()) for rank in range(len(self.ranks))]
 
 
+class Launch:
+    """`accelerate launch`, as a user types it. On the CPU unless `environment` says otherwise."""
+
+    def __init__(self, arguments, processes=1, options=("--main_process_port=0",), folder=ROOT, **environment):
+        options = ["--multi_gpu", *options] if processes > 1 else []
+        command = [sys.executable, "-m", "accelerate.commands.launch", f"--num_processes={processes}", *options]
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""} | environment
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self.process = subprocess.Popen([*command, *arguments], cwd=folder, env=environment, **pipes)
+
+    def wait(self, code=0, seconds=300):
+        """Returns the output. With `code=None`, any failure is expected."""
+        try:
+            output = self.process.communicate(timeout=seconds)[0]
+        except subprocess.TimeoutExpired:
+            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                process.kill()
+            raise
+        assert self.process.returncode != 0 if code is None else self.process.returncode == code, output
+        return output
+
+
 def _main(flags, before):
     if before:
         before()
@@ -142,6 +166,7 @@ class Project:
 
     def __init__(self, folder, model):
         self.folder = folder
+        self.seconds = 120  # A run that takes longer has hung.
         self.train_rows, self.eval_rows = tiny.chat_rows(22), tiny.chat_rows(11, seed=1)
         self.keys = {"model__name": model, "threads": 1, "report": False, "train__batch_size": 5, "train__lr": 0.003}
         self.keys |= {"data__train": self.write("train", self.train_rows)}
@@ -167,7 +192,7 @@ class Project:
         return Job(self.folder, processes, _main, [*self.flags(name, **keys), *extra], before)
 
     def run(self, name="run", processes=1, code=0, **keys):
-        job = self.start(name, processes, **keys).wait()
+        job = self.start(name, processes, **keys).wait(self.seconds)
         assert job.code == code, job.output
         return Results(self.folder / name, job.output)
 

@@ -41,7 +41,8 @@ def test_stop_strings_end_only_their_own_row(project):
 
 def test_the_models_own_generation_settings_apply(project):
     model, tokenizer = plain.load(project.keys["model__name"])
-    model.generation_config = GenerationConfig(no_repeat_ngram_size=1, suppress_tokens=list(range(4, 200)))
+    model.generation_config = GenerationConfig(no_repeat_ngram_size=1, suppress_tokens=[*range(4, 200), 9999])
+    model.generation_config.begin_suppress_tokens = list(range(200, 290))
     for part in (model, tokenizer):
         part.save_pretrained(folder := project.folder / "model")
     assert project.evaluate(model__name=str(folder)).texts() == one_at_a_time(folder, project.eval_rows)

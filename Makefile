@@ -1,0 +1,26 @@
+# Each target first installs what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/requirements.txt
+	$(BIN)/accelerate launch train.py
+
+test: .venv/requirements-dev.txt
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: .venv/requirements-dev.txt
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
+bench: .venv/requirements-dev.txt
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# The copy in .venv marks a requirements file as installed.
+.venv/%.txt: %.txt requirements.txt requirements-optional.txt constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement $< --constraint constraints.txt
+	cp $< $@

@@ -1,0 +1,107 @@
+"""How time and memory grow with rows, targets and processes: python -m benchmarks.scale"""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import LAUNCH, ROOT, data_folder, run_for_result
+from saving.files import read_json_lines
+
+sys.path.append(str(ROOT / "tests"))  # The tests' tiny models and simulated runs serve here too.
+import simulated
+import tiny
+
+
+def measure(module: str, *arguments: str) -> dict[str, Any]:
+    return run_for_result([sys.executable, "-m", f"benchmarks.{module}", *arguments])
+
+
+def vocabulary(folder: Path) -> Iterator[str]:
+    """A tiny Qwen3 with the real vocabulary, where the output head is nearly all the work."""
+    tiny.save_model(folder / "model", "qwen3", vocab_size=151_936)
+    model = f"--model.name={folder / 'model'}"
+    for count in (1000, 10_000):
+        file = tiny.write_rows(folder / "rows.jsonl", tiny.chat_rows(count))
+        result = measure("ours", "eval", model, f"--data.eval={file}")
+        yield f"evaluating {count} rows: {result['seconds']:.1f} s, peak {result['peak_mb']:.0f} MB"
+    generator = random.Random(0)
+    texts = [{"text": "".join(generator.choices("0123456789", k=250))} for _ in range(32)]  # A token for each digit.
+    flags = [model, f"--data.train={tiny.write_rows(folder / 'rows.jsonl', texts)}", "--train.max_batch_tokens=8192"]
+    for count in (2, 32):
+        result = measure("ours", "train", *flags, f"--train.batch_size={count}", "--train.max_steps=1")
+        yield f"a training micro-batch of {count * 250} targets: peak {result['peak_mb']:.0f} MB"
+
+
+def rows(folder: Path) -> Iterator[str]:
+    """Twenty training steps on a large file, with an empty token cache and then again."""
+    tiny.save_model(folder / "model", "llama")
+    generator = random.Random(0)
+    for count in (100_000, 1_000_000):
+        file = tiny.write_rows(folder / "rows.jsonl", ({"text": tiny.sentence(generator)} for _ in range(count)))
+        flags = [f"--model.name={folder / 'model'}", f"--data.train={file}", "--train.max_steps=20", "--report=false"]
+        for start in ("first", "second"):
+            result = measure("command", "train", *flags, f"--output_dir={folder / f'{start}-{count}'}")
+            yield f"{count} rows, {start} start: {result['seconds']:.1f} s, {result['private_mb']:.0f} MB private"
+
+
+def check(folder: Path) -> Iterator[str]:
+    """--check with an empty token cache."""
+    for copies in (1, 10):
+        flags = ["--check", "--model.max_length=512", "--data.too_long=drop", f"--output_dir={folder / 'run'}"]
+        for split in ("train", "eval"):
+            (file := folder / f"{split}.jsonl").write_bytes((data_folder() / file.name).read_bytes() * copies)
+            flags.append(f"--data.{split}={file}")
+        yield f"--check on {copies} x the rows: {measure('command', 'train', *flags)['seconds']:.1f} s"
+
+
+def report(folder: Path) -> Iterator[str]:
+    """A simulated run with 8 groups, the loss and token accuracy."""
+    generator = random.Random(0)
+    data = [{"prompt": tiny.sentence(generator, 40), "kind": f"kind {n % 8}"} for n in range(100_000)]
+
+    def results(step: int) -> Iterator[dict[str, Any]]:
+        for _ in data:
+            hits = {"token_accuracy": generator.randint(0, 20)}
+            yield {"loss": generator.uniform(20, 60) - step, "tokens": 20, "values": hits}
+
+    run = simulated.write_run(folder / "run", data, {step: results(step) for step in range(20)}, ["token_accuracy"])
+    result, size = measure("command", "report", str(run)), (run / "report.html").stat().st_size / 2**20
+    yield f"100000 rows, 20 evaluations: {result['seconds']:.1f} s, peak {result['peak_mb']:.0f} MB, page {size:.2f} MB"
+
+
+def processes(folder: Path) -> Iterator[str]:
+    """The real model on 100 rows, with one thread for each process."""
+    file = tiny.write_rows(folder / "rows.jsonl", islice(read_json_lines(data_folder() / "eval.jsonl"), 100))
+    flags = [f"--data.eval={file}", "--model.max_length=512", "--data.too_long=drop", "--threads=1", "--report=false"]
+    for count in (1, 2):
+        launch = [*LAUNCH, f"--num_processes={count}", *["--multi_gpu", "--main_process_port=0"] * (count > 1)]
+        result = run_for_result(
+            [*launch, "-m", "benchmarks.command", "train", *flags, f"--output_dir={folder}/{count}"]
+        )
+        [line] = read_json_lines(folder / str(count) / "metrics.jsonl")
+        yield (
+            f"{count} processes: evaluation {line['seconds']:.1f} s, gathering {result['gather_seconds'] * 1000:.1f} ms, "
+            f"{result['gather_bytes'] / line['examples']:.0f} bytes a row, loss {line['loss']:.7f}, "
+            f"token accuracy {line['token_accuracy'] * line['tokens']:.0f}/{line['tokens']}"
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (vocabulary, rows, check, report, processes)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["HF_DATASETS_CACHE"] = str(Path(folder, "cache"))
+            for line in parts[name](Path(folder)):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

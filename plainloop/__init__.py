@@ -1,0 +1,1 @@
+"""The installable part: one command, `plainloop new DIR`. Training does not use this folder."""

@@ -1,0 +1,40 @@
+import random
+
+import pytest
+import torch
+from harness import Job
+
+from running.cpu_matmul import use_fastest_cpu_matmul
+
+
+def largest_errors():
+    """In a process of its own, as the kernels stay replaced. fp64 never takes the new path, so it is the reference."""
+    if not use_fastest_cpu_matmul():
+        return None
+    torch.manual_seed(0)
+    generator, errors = random.Random(0), []
+    for _ in range(30):
+        rows, inputs, outputs = (generator.choice(sizes) for sizes in ([0, 1, 7, 300], [3, 640], [1, 513]))
+        tensors = [torch.randn(rows, 2 * inputs)[:, ::2], torch.randn(outputs, inputs), torch.randn(outputs)]
+        slope, with_bias = torch.randn(rows, outputs), generator.random() < 0.5
+        results = []
+        for dtype in (torch.float32, torch.float64):
+            leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in tensors[: 2 + with_bias]]
+            output = torch.nn.functional.linear(*leaves)
+            gradients = torch.autograd.grad((output * slope).sum() + output.sum(), leaves)
+            scaled = torch.addmm(slope.to(dtype), leaves[0], leaves[1].T, beta=0.5, alpha=2)
+            results.append(
+                [output, scaled, *gradients, *torch.autograd.grad((leaves[0] @ leaves[1].T).sum(), leaves[1])]
+            )
+        errors += [float((a - b).detach().norm() / (1 + b.detach().norm())) for a, b in zip(*results, strict=True)]
+    with torch.profiler.profile() as profile:
+        torch.randn(300, 640) @ torch.randn(640, 513)
+    return max(errors), {event.key for event in profile.key_averages()}
+
+
+def test_products_and_gradients_equal_those_in_double_precision(tmp_path):
+    [result] = Job(tmp_path, 1, largest_errors).values
+    if result is None:
+        pytest.skip("Needs an AMD processor with AVX-512.")
+    error, operations = result
+    assert error < 1e-5 and "mkldnn::_linear_pointwise" in operations

@@ -1,0 +1,32 @@
+"""The tiny model on real GPUs, against the same run on the CPU."""
+
+import os
+
+import pytest
+import torch
+from harness import Launch, Results
+
+GPUS = torch.cuda.device_count()
+pytestmark = pytest.mark.skipif(not GPUS, reason="Needs a GPU.")
+
+
+def on_gpus(project, processes, **keys):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
+    Launch(["train.py", *project.flags("gpu", **keys)], processes, CUDA_VISIBLE_DEVICES=visible).wait()
+    return Results(project.folder / "gpu")
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.skipif(GPUS < 2, reason="Needs NCCL."))])
+def test_fp32_gives_the_run_and_the_texts_of_the_cpu(project, processes):
+    project.keys |= {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 8}
+    gpu, cpu = on_gpus(project, processes, precision="fp32"), project.run()
+    assert gpu.losses() == pytest.approx(cpu.losses(), abs=1e-4)
+    assert gpu.scores()["loss"] == pytest.approx(cpu.scores()["loss"], abs=1e-4) and gpu.texts() == cpu.texts()
+
+
+@pytest.mark.parametrize("keys", [{}, {"precision": "fp16"}, {"model__lora": {"r": 2}}], ids=["auto", "fp16", "lora"])
+def test_half_precision_stays_near_fp32_and_trains_fp32_weights(project, keys):
+    project.keys |= {"train__lr": 1e-4, "eval__generate__always": True, "eval__generate__max_new_tokens": 4}
+    gpu, cpu = on_gpus(project, min(GPUS, 2), **keys), project.run(**keys | {"precision": "fp32"})
+    assert gpu.losses() == pytest.approx(cpu.losses(), rel=0.02)
+    assert {weight.dtype for weight in gpu.weights().values()} == {torch.float32}
