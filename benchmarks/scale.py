@@ -86,7 +86,7 @@ def processes(folder: Path) -> Iterator[str]:
         )
         [line] = read_json_lines(folder / str(count) / "metrics.jsonl")
         yield (
-            f"{count} processes: evaluation {line['seconds']:.1f} s, gathering {result['gather_seconds'] * 1000:.1f} ms, "
+            f"{count} processes: {line['seconds']:.1f} s, gathering {result['gather_seconds'] * 1000:.1f} ms, "
             f"{result['gather_bytes'] / line['examples']:.0f} bytes a row, loss {line['loss']:.7f}, "
             f"token accuracy {line['token_accuracy'] * line['tokens']:.0f}/{line['tokens']}"
         )

@@ -55,7 +55,7 @@ def test_evaluate_inside_someone_elses_loop(project):
     arguments = [project.keys[key] for key in ("model__name", "data__train", "data__eval")]
     output = Launch(["own_loop.py", *arguments], 2, folder=project.folder, PYTHONPATH=str(ROOT)).wait()
     printed = re.findall(r"(\d+) rows, loss ([\d.]+)", output)
-    assert len(printed) > 2 and {rows for rows, _ in printed} == {"11"}
+    assert len(printed) == 2 and {rows for rows, _ in printed} == {"11"}
     for (_, loss), folder in ((printed[0], arguments[0]), (printed[-1], project.folder / "runs/own-loop")):
         assert float(loss) == pytest.approx(plain.loss(*plain.load(folder), project.eval_rows).item(), abs=1e-4)
 

@@ -65,7 +65,7 @@ def test_two_runs_cannot_share_a_folder(project):
 def test_the_token_budget_is_lowered_on_all_ranks_until_it_fits(project):
     project.keys["train__batch_size"] = 11
     tight = project.run("tight", 2, before=faults.small_memory(100, rank=1))
-    assert "Lowered train.max_batch_tokens from 2048 to" in tight.output
+    assert "Lowered train.max_batch_tokens from 640 to" in tight.output
     assert tight.losses() == pytest.approx(project.run().losses(), abs=1e-4)
 
 
