@@ -16,8 +16,9 @@ def use_fastest_cpu_matmul() -> torch.library.Library | None:
     is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has this instruction set.
     if not (is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()):
         return None
-    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")  # Code is kept per shape, and every batch has a new one. The default is 1024.
+    # Two caches keep code for 1024 shapes. Every batch has new ones, and the entries fragment the heap.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is being replaced.
         library.impl("mm", _mm, "CPU")
