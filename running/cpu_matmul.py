@@ -1,9 +1,12 @@
-"""Twice the fp32 matrix-multiply rate on AMD processors with AVX-512. Other hardware is left as it is.
+"""Faster fp32 matrix products on AMD processors. Other hardware is left as it is.
 
-torch multiplies with Intel's MKL, which uses only AVX2 on AMD. oneDNN, which torch also ships, uses all there is.
+torch multiplies with Intel's MKL, which on AMD never uses AVX-512 and is slow on thin matrices. oneDNN, which torch
+also ships, is up to twice as fast there.
 """
 
+import ctypes
 import os
+import platform
 import warnings
 from functools import cache
 
@@ -14,16 +17,23 @@ from torch import Tensor
 @cache  # Once only; and the kernels stay registered for as long as the library object lives.
 def use_fastest_cpu_matmul() -> torch.library.Library | None:
     is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has this instruction set.
-    if not (is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()):
+    if not (is_amd and torch.backends.mkldnn.is_available()):
         return None
-    # Two caches keep code for 1024 shapes. Every batch has new ones, and the entries fragment the heap.
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    _keep_memory_flat()
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is being replaced.
         library.impl("mm", _mm, "CPU")
         library.impl("addmm", _addmm, "CPU")
     return library
+
+
+def _keep_memory_flat() -> None:
+    """oneDNN caches code for each shape. Every batch has new shapes, and the entries fragment the heap."""
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 8 * 2**20)  # M_MMAP_THRESHOLD: larger tensors stay off the heap.
+        ctypes.CDLL(None).mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD: smaller ones reuse it without page faults.
 
 
 def _pays(left: Tensor, right: Tensor) -> bool:
