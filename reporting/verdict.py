@@ -167,7 +167,7 @@ def compare_runs(first: Run, second: Run) -> Findings:
             read_columns(second.predictions(name, steps[1])),
         )
         per_row = {first.config.task, second.config.task} <= {"classification", "token_classification"}
-        for key, metric in first.scoreboard(name).metrics.items():
+        for key, metric in (first.scoreboard(name).metrics | second.scoreboard(name).metrics).items():
             if (key in before) != (key in after):
                 findings.notes.append(f"{name}: only one run has {key} at its latest step.")
             elif key in before and not same_tokens and (metric.needs == ("tokens",) or (key == "loss" and not per_row)):

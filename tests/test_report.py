@@ -83,15 +83,18 @@ def test_the_best_step_and_each_direction_are_known(tmp_path):
 def test_two_runs_are_compared_only_where_that_is_fair(tmp_path):
     rows = [{"kind": "a", "n": n} for n in range(30)]
 
-    def run(name, loss, text, rows=rows, **options):
+    def run(name, loss, text, rows=rows, metrics=("wer",), **options):
         results = [{"loss": loss + n / 99, "tokens": 1, "prediction": text, "reference": "a"} for n in range(len(rows))]
-        return write_run(tmp_path / name, rows, {3: results}, ["wer"], **options)
+        return write_run(tmp_path / name, rows, {3: results}, list(metrics), **options)
 
     first = run("first", 2, "b")
     assert "better" in report([first, run("second", 1, "a")], [], [])
     assert (tmp_path / "second/compared-with-first.html").exists()
     findings = compare_runs(Run(first), Run(run("other", 1, "a", vocabulary="other")))
     assert [c.metric for c in findings.overall] == ["wer"] and "tokenizers differ" in findings.notes[0]
+    more = run("more", 1, "a", metrics=["wer", "cer"])
+    for pair in ([first, more], [more, first]):
+        assert "only one run has cer" in report(pair, [], [])
     with pytest.raises(UserError, match="did not evaluate the same rows"):
         report([first, run("shuffled", 1, "a", rows[::-1])], [], [])
 
