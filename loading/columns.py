@@ -2,15 +2,21 @@
 
 import difflib
 import json
+import unicodedata
 from typing import Any
 
 from errors import UserError
 from loading.rows import Row, parse_json
 
 
+def tidy(name: str) -> str:
+    """Groups and labels match whatever their surrounding spaces, and however their accents are stored."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
 def simplify(name: str) -> str:
-    """Column names match whatever their case and surrounding spaces."""
-    return name.strip().casefold()
+    """Column names also match in any case."""
+    return tidy(name).casefold()
 
 
 def find_column(data: dict[str, Any], name: str) -> str | None:
@@ -48,7 +54,7 @@ def group_of(data: dict[str, Any], columns: list[str]) -> dict[str, str | None]:
         value = data.get(find_column(data, column) or column)
         if isinstance(value, dict | list):
             value = json.dumps(value, ensure_ascii=False, sort_keys=True)
-        group[column] = None if value in (None, "") else as_text(value, column)
+        group[column] = None if value is None else tidy(as_text(value, column)) or None
     return group
 
 

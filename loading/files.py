@@ -60,6 +60,8 @@ def _read_lines(path: Path, encoding: str, as_json: bool) -> Iterator[Row]:
         where = f"{path}, line {number}"
         if not line.strip():
             continue
+        if as_json and number == 1 and line.strip() == "[":
+            raise UserError(f"{path}: it holds one JSON array, not an object on each line. Rename it to .json.")
         try:
             yield make_row(where, parse_json(line.removeprefix("\ufeff")) if as_json else {"text": line.rstrip("\r\n")})
         except RecursionError:

@@ -7,6 +7,7 @@ from typing import Any
 
 from config import Config
 from errors import UserError
+from loading.columns import tidy
 from metrics import find_metrics
 from metrics.base import Counts, Metric, Record, add_counts
 
@@ -29,7 +30,7 @@ def parse_selector(selector: str) -> tuple[str | None, Group]:
     """A key of eval.metrics_for, as the set and the group that it selects."""
     place, is_group, value = selector.partition("=")
     set_name, _, column = place.rpartition("/")
-    return (set_name or None, {column: value}) if is_group else (selector, {})
+    return (set_name or None, {column: tidy(value)}) if is_group else (selector, {})
 
 
 @dataclass

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from errors import UserError, choices
-from loading.columns import Fields, as_text
+from loading.columns import Fields, as_text, tidy
 from loading.sources import RowSource
 from tasks.base import Task
 
@@ -14,7 +14,7 @@ MAX_LABELS = 20_000
 
 def label_name(value: Any, column: str) -> str:
     """1, 1.0 and " 1" are one label."""
-    name = as_text(int(value) if isinstance(value, float) and value.is_integer() else value, column).strip()
+    name = tidy(as_text(int(value) if isinstance(value, float) and value.is_integer() else value, column))
     if not name:
         raise UserError(f"'{column}' is empty. Fill it in or remove the row.")
     return name
@@ -31,8 +31,8 @@ class LabelledTask(Task):
     def study(self, sources: list[RowSource]) -> None:
         """model.labels if set; else those of the model's head, in its order; else those of the first set, sorted."""
         has_head = any(name.endswith(self.head_suffix) for name in self.model_config.architectures or [])
-        own = [str(name) for _, name in sorted(self.model_config.id2label.items())] if has_head else []
-        given = [str(name) for name in self.config.model.labels or []]
+        own = [tidy(str(name)) for _, name in sorted(self.model_config.id2label.items())] if has_head else []
+        given = [tidy(str(name)) for name in self.config.model.labels or []]
         self.labels = own if own and (not given or set(given) == set(own)) else given or self._scan(sources[0])
         self.new_head = self.labels != own
         self.label_ids = {name: number for number, name in enumerate(self.labels)}

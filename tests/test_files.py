@@ -166,6 +166,7 @@ def test_a_split_by_fraction_is_seeded_and_shares_no_row(tmp_path):
     [
         ("a.xlsx", "PK", "Save it as CSV"),
         ("a.jsonl", '{"a": 1}\n{"a": ', "line 2: not valid JSON"),
+        ("a.jsonl", '[\n{"a": 1}\n]', "Rename it to .json"),
         ("a.jsonl", "[1]", "line 1: a row must be an object"),
         ("a.jsonl", '{"a": 1, "a": 2}', "'a' appears twice"),
         ("a.jsonl", '{"a":' * 60 + "1" + "}" * 60, "nested deeper than the limit of 50"),
@@ -179,7 +180,7 @@ def test_a_split_by_fraction_is_seeded_and_shares_no_row(tmp_path):
         ("a.csv.gz", "not gzip", "cannot read the file"),
         ("a.parquet", "not parquet", "cannot read the file"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

@@ -84,6 +84,15 @@ def test_a_model_with_a_head_keeps_its_label_order(project, model_folder):
     assert "eval.jsonl, line 1: the label 'd' is not one of c, a, b" in message
 
 
+def test_stray_spaces_and_decomposed_accents_make_no_new_label_or_group(project, model_folder):
+    rows = [{"text": "a cat", "label": label} for label in ("caf\u00e9", " caf\u00e9 ", "cafe\u0301", "tea")]
+    use(project, rows, task="classification", model__name=model_folder("bert"), eval__group_by=["label"])
+    run = project.run(eval__metrics=["accuracy"], eval__metrics_for={"label=cafe\u0301": ["f1"]})
+    assert tf.AutoConfig.from_pretrained(run.path / "final").id2label == {0: "caf\u00e9", 1: "tea"}
+    group = run.scores(label="caf\u00e9")
+    assert group["examples"] == 3 and "f1" in group and "f1" not in run.scores(label="tea")
+
+
 def test_multi_label_classification(project, model_folder):
     names = ["cat", "dog", "red"]
     rows = [{"text": r["prompt"], "label": [n for n in names if n in r["prompt"]]} for r in project.train_rows]
