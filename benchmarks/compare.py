@@ -31,7 +31,8 @@ def peer_settings(work: str, rows_a_step: int) -> list[str]:
     if work == "speech":
         settings += [{"batch": size, "sort": True} for size in (4, 8, 20, 40)]
     elif work == "generate":
-        settings += [{"batch": SIZES[0], "sort": True, "generate_batch": size} for size in (4, 8, 16, 32)]
+        pairs = [(SIZES[0], 8), (SIZES[0], 16), (SIZES[2], 16), (SIZES[2], 32)]
+        settings += [{"batch": batch, "sort": True, "generate_batch": size} for batch, size in pairs]
     else:
         settings += [{"batch": size, "sort": True} for size in SIZES] + [{"batch": SIZES[2], "flat": True}]
         settings += [{"peer": "TRL"}, TRL | {"batch": SIZES[2], "flat": True}]
