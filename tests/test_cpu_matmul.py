@@ -35,6 +35,6 @@ def largest_errors():
 def test_products_and_gradients_equal_those_in_double_precision(tmp_path):
     [result] = Job(tmp_path, 1, largest_errors).values
     if result is None:
-        pytest.skip("Needs an AMD processor with AVX-512.")
+        pytest.skip("Needs an AMD processor.")
     error, operations = result
     assert error < 1e-5 and "mkldnn::_linear_pointwise" in operations
