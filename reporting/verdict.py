@@ -167,12 +167,15 @@ def compare_runs(first: Run, second: Run) -> Findings:
             read_columns(second.predictions(name, steps[1])),
         )
         per_row = {first.config.task, second.config.task} <= {"classification", "token_classification"}
-        for key, metric in (first.scoreboard(name).metrics | second.scoreboard(name).metrics).items():
-            if (key in before) != (key in after):
-                findings.notes.append(f"{name}: only one run has {key} at its latest step.")
-            elif key in before and not same_tokens and (metric.needs == ("tokens",) or (key == "loss" and not per_row)):
+        findings.notes += [
+            f"{name}: only one run has {key} at its latest step." for key in sorted(before.keys() ^ after.keys())
+        ]
+        for key, metric in first.scoreboard(name).metrics.items():
+            if key not in before or key not in after:
+                continue
+            if not same_tokens and (metric.needs == ("tokens",) or (key == "loss" and not per_row)):
                 findings.notes.append(f"{name}: {key} is per token and the tokenizers differ, so it is not compared.")
-            elif key in before:
+            else:
                 findings.comparisons += rows.compare(key, metric, (before[key], after[key]), steps, "other run")
         findings.notes += [
             f"{name}: the runs differ in eval.{option}, which changes how text is scored."
