@@ -82,6 +82,10 @@ def _behind_a_system_prompt(options: argparse.Namespace) -> Iterator[dict[str, A
     return (row | {"system": system} for row in islice(short, options.rows_a_step))
 
 
+def _step_size(work: str, options: argparse.Namespace) -> int:
+    return options.pairs_a_step if work == "dpo" else options.rows_a_step
+
+
 def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str]:
     if work == "speech":
         flags = ["--task=speech", f"--model.name={options.speech_model}", f"--data.eval={options.speech.absolute()}"]
@@ -98,7 +102,7 @@ def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str
         return [f"--model.name={options.model}", *(steps if work == "system_train" else [f"--data.eval={file}"])]
     if work in ("train", "dpo"):
         file = (options.pairs if work == "dpo" else options.train).absolute()
-        flags += [f"--data.train={file}", f"--train.batch_size={options.rows_a_step}"]
+        flags += [f"--data.train={file}", f"--train.batch_size={_step_size(work, options)}"]
         flags += ["--task=recipes.dpo.Preference", "--train.lr=2e-6"] if work == "dpo" else []
         return [*flags, f"--train.max_steps={options.steps}"]
     count = options.rows if work == "eval" else options.prompts
@@ -170,13 +174,14 @@ def main() -> None:
     parser.add_argument("--questions", type=int, default=60, help="Questions with choices.")
     parser.add_argument("--steps", type=int, default=2, help="Training steps.")
     parser.add_argument("--rows_a_step", type=int, default=16, help="A multiple of 8.")
-    parser.add_argument("--repeats", type=int, default=3, help="Rounds.")
+    parser.add_argument("--pairs_a_step", type=int, default=8, help="For DPO. A multiple of 8.")
+    parser.add_argument("--repeats", type=int, default=1, help="Rounds. More of them show the noise.")
     options = parser.parse_args()
-    if options.rows_a_step % 8:
-        parser.error("--rows_a_step must be a multiple of 8, Trainer's default batch.")
+    if options.rows_a_step % 8 or options.pairs_a_step % 8:
+        parser.error("--rows_a_step and --pairs_a_step must be multiples of 8, Trainer's default batch.")
     with tempfile.TemporaryDirectory() as folder:
         for work in options.works:
-            sides = [OURS, *peer_settings(work, options.rows_a_step)]
+            sides = [OURS, *peer_settings(work, _step_size(work, options))]
             print(compare(work, work_flags(work, options, Path(folder)), sides, options.repeats), "\n", flush=True)
 
 
