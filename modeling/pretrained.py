@@ -26,6 +26,11 @@ _PART_FILES = {
     "AutoFeatureExtractor": ["preprocessor_config.json", "processor_config.json"],
     "AutoProcessor": ["preprocessor_config.json", "processor_config.json"],
 }
+# These say how the weights are loaded and run, or name the labels, which the task takes from the stored config.
+_NOT_SETTINGS = (
+    *("dtype", "torch_dtype", "quantization_config", "attn_implementation", "experts_implementation"),
+    *("num_labels", "id2label", "label2id"),
+)
 
 
 def load_part(auto_class: Any, options: Model, **arguments: Any) -> Any:
@@ -37,6 +42,12 @@ def load_part(auto_class: Any, options: Model, **arguments: Any) -> Any:
         elif auto_class is AutoConfig:
             options = Model(str(file), kwargs=base.kwargs)
     return _from_pretrained(auto_class, options, **arguments)
+
+
+def load_model_config(options: Model) -> Any:
+    """The config that the model will have: with model.kwargs, such as a longer context, applied."""
+    settings = {key: value for key, value in options.kwargs.items() if key not in (*HUB_ARGUMENTS, *_NOT_SETTINGS)}
+    return load_part(AutoConfig, options, **copy.deepcopy(settings))
 
 
 def _from_pretrained(auto_class: Any, options: Model, **arguments: Any) -> Any:

@@ -26,7 +26,14 @@ from modeling.head import compute_dtype
 from modeling.head import sum_by_example as sum_by_example
 from modeling.lora import add_lora, has_adapter, make_trainable, save_adapter, save_adapter_configs
 from modeling.origins import base_of, find_file
-from modeling.pretrained import grow_embeddings, load_part, load_tokenizer, load_weights, position_limit
+from modeling.pretrained import (
+    grow_embeddings,
+    load_model_config,
+    load_part,
+    load_tokenizer,
+    load_weights,
+    position_limit,
+)
 from modeling.quantized import is_quantized, will_be_quantized
 from modeling.scores import Scores as Scores
 from modeling.weights import ADDED, added_parameters
@@ -57,7 +64,7 @@ class Task(ABC):
             raise UserError(f"task_options: the task {config.task} has none. Remove them, or give it an Options class.")
         if config.eval.metrics is None:
             config.eval.metrics = list(self.usual_metrics)
-        self.model_config = load_part(AutoConfig, config.model)
+        self.model_config = load_model_config(config.model)
         self.tokenizer = load_tokenizer(config.model)
         self.pad_id = self.tokenizer.pad_token_id or 0  # Padding is masked by position, so any id serves.
         self.position_limit = position_limit(self.model_config, self.tokenizer)
@@ -135,7 +142,14 @@ class Task(ABC):
         backend = getattr(tokenizer, "backend_tokenizer", None)
         vocabulary = digest(backend.to_str() if backend else tokenizer.get_vocab())
         template = [tokenizer.chat_template, options.chat_template_kwargs]
-        return [vocabulary, tokenizer.special_tokens_map, template, self.max_length, options.language]
+        return [
+            vocabulary,
+            tokenizer.special_tokens_map,
+            template,
+            self.max_length,
+            self.position_limit,
+            options.language,
+        ]
 
     def excess(self, length: int) -> str | None:
         return f"{length} tokens, over model.max_length {self.max_length}" if length > self.max_length else None

@@ -163,3 +163,7 @@ def _together(actions, *arguments):
 
 def start_workers_by(method):
     return partial(multiprocessing.set_start_method, method, force=True)
+
+
+def use_quick_compiler():
+    torch.compile = partial(torch.compile, backend="aot_eager")

@@ -17,6 +17,7 @@ MISTAKES = [
     ({"task": "seq2seq"}, ["needs an encoder-decoder model"]),
     ({"model__name": "./no-such-folder"}, ["Cannot load the model './no-such-folder'", "gated", "network"]),
     ({"model__max_length": 5000}, ["model.max_length is 5000", "takes 256"]),
+    ({"model__max_length": 200, "model__kwargs": {"max_position_embeddings": 99}}, ["is 200", "takes 99"]),
     ({"model__chat_template": "missing.jinja"}, ["model.chat_template: cannot read"]),
     ({"data__train": "missing.jsonl"}, ["missing.jsonl: no data file found"]),
     ({"data__train": None, "data__eval": {}}, ["There is no data"]),

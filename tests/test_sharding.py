@@ -54,6 +54,14 @@ def test_a_sharded_run_is_the_run_of_one_process(project, model_folder, kind, pr
     assert again.scores()["loss"] == pytest.approx(run.scores()["loss"], abs=1e-5)
 
 
+@pytest.mark.slow
+def test_compiled_layers(project):
+    project.keys |= TEXTS | {"train__max_steps": 2, "train__lr": 1e-3}
+    run = project.run(processes=2, train__compile=True, before=faults.use_quick_compiler, **SHARD)
+    assert_same_run(run, project.run("one"))
+    assert "uncompiled" not in run.output
+
+
 @pytest.mark.parametrize("recipe", ["dpo", "dpo under lora", "distill", "freeze", "classes", "seq2seq", "added"])
 @pytest.mark.slow
 def test_recipes_and_other_tasks(project, model_folder, recipe):
@@ -208,3 +216,4 @@ def test_a_model_that_cannot_fit_is_refused_with_its_figures_before_it_loads(pro
     assert "evaluation gathers" in project.refusal(processes=2, before=partial(with_memory, 9 * count), **SHARD)
     project.run(processes=2, before=partial(with_memory, 9 * count), data__eval={}, **SHARD)
     project.run("lora", before=partial(with_memory, 5 * count), model__lora={})
+    project.run("shrunk", before=partial(with_memory, 15 * count), model__kwargs={"num_hidden_layers": 1})

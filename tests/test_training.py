@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from config import Train
 from loading.batches import cut, deal, padded_size, step_examples
@@ -39,15 +40,11 @@ def test_options_for_the_hardware_leave_the_run_as_it_is(project, keys):
     assert project.run("other", 2, **keys).losses() == pytest.approx(project.run().losses(), abs=1e-4)
 
 
-def use_quick_compiler():
-    torch.compile = partial(torch.compile, backend="aot_eager")
-
-
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.slow
 def test_a_compiled_run_matches_and_saves_plain_weights(project, checkpointing):
     project.keys |= {"train__gradient_checkpointing": checkpointing, "train__max_steps": 2}
-    compiled, eager = project.run("compiled", train__compile=True, before=use_quick_compiler), project.run()
+    compiled, eager = project.run("compiled", train__compile=True, before=faults.use_quick_compiler), project.run()
     assert compiled.losses() == pytest.approx(eager.losses(), abs=1e-4) and "uncompiled" not in compiled.output
     assert compiled.weights().keys() == eager.weights().keys()
 
@@ -139,3 +136,16 @@ def test_cutting_and_dealing_keep_each_example_once(lengths, budget, ranks):
     assert sorted(e.index for share in shares for batch in share for e in batch) == list(range(len(lengths)))
     loads = [sum(map(padded_size, share)) for share in shares]
     assert max(loads) - min(loads) <= max(costs)
+
+
+def test_a_context_that_model_kwargs_lengthen_is_used(project):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 10000.0}
+    kwargs, text = {"max_position_embeddings": 1024, "rope_parameters": rope}, "the cat sat on the mat " * 70
+    file = project.write("long", [{"prompt": text, "completion": "ran home"}])
+    [line] = project.evaluate(data__eval=file, model__kwargs=kwargs).predictions()
+    model = AutoModelForCausalLM.from_pretrained(project.keys["model__name"], **kwargs)
+    tokenizer = AutoTokenizer.from_pretrained(project.keys["model__name"])
+    start = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
+    answer = tokenizer("ran home<|im_end|>", add_special_tokens=False)["input_ids"]
+    loss = model(torch.tensor([start + answer]), labels=torch.tensor([[-100] * len(start) + answer])).loss
+    assert len(start) > 256 and line["loss"] == pytest.approx(loss.item() * len(answer), rel=1e-5)
