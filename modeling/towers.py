@@ -2,16 +2,21 @@
 
 import copy
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from safetensors import safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoConfig, AutoProcessor
 
 from config import Model
 from errors import UserError, choices
 from modeling.origins import base_of, described_by, find_file
-from modeling.pretrained import load_part
+from modeling.pretrained import load_part, without_lora_wrapper
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -32,7 +37,7 @@ def load_processor(options: Model, tokenizer: Any) -> Any:
     processor = load_part(AutoProcessor, options, **options.processor_kwargs)
     parts = [processor, *(getattr(processor, name, None) for name in ("image_processor", "feature_extractor"))]
     known = sorted({key for part in parts if part for key in dir(part) if not key.startswith("_")})
-    for key in options.processor_kwargs.keys() - set(known):
+    if key := min(options.processor_kwargs.keys() - set(known), default=None):
         settings = [key for part in parts if part for key in vars(part) if not key.startswith("_")]
         raise UserError(f"model.processor_kwargs: the processor has no '{key}'. It has {choices(key, settings)}")
     processor.tokenizer = copy.deepcopy(tokenizer)
@@ -48,3 +53,28 @@ def copy_processor(options: Model, folder: Path) -> None:
         sources = filter(None, [described_by(options), base_of(options)])
         if file := next(filter(None, (find_file(source, name) for source in sources)), None):
             shutil.copyfile(file, folder / name)
+
+
+@contextmanager
+def remembering_towers(model: Any, seen: dict[str, Any]) -> Iterator[None]:
+    """Given the very tensor that it had last time, a tower answers from `seen`. So generation does not run it again."""
+    base = without_lora_wrapper(model).base_model
+
+    def remembering(kind: str, tower: Any) -> Any:
+        @wraps(tower)  # `generate` reads its signature.
+        def call(*arguments: Any, **options: Any) -> Any:
+            given = next(filter(torch.is_tensor, [*arguments, *options.values()]), None)
+            if given is None or seen.get(kind, [None])[0] is not given:
+                seen[kind] = given, tower(*arguments, **options)
+            return seen[kind][1]
+
+        return call
+
+    with ExitStack() as patches:
+        for kind, part in (("image", "vision_tower"), ("audio", "audio_tower")):
+            # Most families have a method for it. Qwen2-Audio calls its tower directly.
+            for owner, name in ((base, f"get_{kind}_features"), (getattr(base, part, None), "forward")):
+                if hasattr(owner, name):
+                    patches.enter_context(patch.object(owner, name, remembering(kind, getattr(owner, name))))
+                    break
+        yield

@@ -58,6 +58,29 @@ def _llava(text):
     return processor, tf.LlavaConfig(vision_config=VISION, text_config=text | {"model_type": "llama"}, **ids)
 
 
+def _llava_next(text):
+    """A picture becomes a number of tiles that depends on its shape."""
+    grids, size = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64]]}, {"shortest_edge": 32}
+    pictures = tf.LlavaNextImageProcessorPil(size=size, crop_size=32, **grids)
+    processor = tf.LlavaNextProcessor(
+        pictures, _tokenizer(["<image>"]), 8, "default", _template("<image>\n"), num_additional_image_tokens=1
+    )
+    ids = {"image_token_index": processor.image_token_id, "vision_feature_layer": -1}
+    return processor, tf.LlavaNextConfig(vision_config=VISION, text_config=text, **ids, **grids)
+
+
+def _mistral3(text):
+    """A picture keeps its shape, and each line of its patches ends in a token."""
+    pictures = tf.PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=8)
+    processor = tf.PixtralProcessor(
+        pictures, _tokenizer(["[IMG]", "[IMG_BREAK]", "[IMG_END]"]), 8, 2, _template("[IMG]")
+    )
+    vision = VISION | {"image_size": 64, "head_dim": 16}
+    return processor, tf.Mistral3Config(
+        vision_config=vision, text_config=text, image_token_index=processor.image_token_id
+    )
+
+
 def _gemma3(text):
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer, pictures = (
@@ -92,7 +115,8 @@ def _qwen(text, kind):
 def save_model(folder, kind, **changes):
     ids = {"vocab_size": 330, "bos_token_id": None, "eos_token_id": 2, "pad_token_id": None}
     text = copy.copy(tiny.DECODER) | ids | changes
-    processor, config = _qwen(text, kind) if "qwen" in kind else {"llava": _llava, "gemma3": _gemma3}[kind](text)
+    families = {"llava": _llava, "llava_next": _llava_next, "mistral3": _mistral3, "gemma3": _gemma3}
+    processor, config = _qwen(text, kind) if "qwen" in kind else families[kind](text)
     torch.manual_seed(0)
     model = tf.AutoModelForMultimodalLM.from_config(config)
     with torch.no_grad():  # Else the picture would hardly matter to the answer.
