@@ -64,6 +64,15 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)
+
+
+def lost_rows(lost: dict[str, int]) -> str:
+    """In words: 3 dropped, 1 no target."""
+    return ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in lost.items() if count)
+
+
 def group_name(group: dict[str, str | None]) -> str:
     return ", ".join(f"{column}={'(no value)' if value is None else value}" for column, value in group.items())
 

@@ -1,6 +1,7 @@
 """Data that carries a schema: Parquet files, saved data sets, and those on the hub."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -57,7 +58,7 @@ def open_dataset(source: Source, saved: bool, streaming: bool, usual_split: str)
     import datasets
 
     split, start, stop = _parse_split(source.split or "")
-    path, options = str(Path(source.path).expanduser()), {"streaming": streaming, "revision": source.revision}
+    path, options = os.path.expanduser(source.path), {"streaming": streaming, "revision": source.revision}
     try:
         data = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, source.name, **options)
     except Exception as error:  # The hub client has many kinds; to the user they are one.

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -72,6 +73,8 @@ def _write(path: Path, task: Encoder, source: RowSource, training: bool) -> dict
             while batch := [(*stored[:2], content, *stored[2:]) for stored, content in islice(encoded, 1000)]:
                 writer.write_table(pyarrow.table(list(zip(*batch, strict=True)), schema=features.arrow_schema))
             writer.finalize()
+        for file in _media_files(task, source, training):
+            summary.media = digest([summary.media, hash_file(Path(file))])
         code = describe_code(_NEVER_ENCODE) | code  # With the modules that encoding itself imported.
         facts = {"summary": asdict(summary), "code": code, "examples": hash_file(partial)}
         partial.replace(path.with_suffix(".arrow"))
@@ -91,15 +94,20 @@ def _store(examples: list[Example]) -> list[tuple[str, int, str, int]]:
     return [(texts[n], e.length, "" if n else json.dumps(e.row), n) for n, e in enumerate(examples)]
 
 
+def _media_files(task: Encoder, source: RowSource, training: bool) -> Iterator[str]:
+    """Encoding reports those that are missing."""
+    for row in source if ROLES.keys() & set(task.roles) else ():
+        paths = dict.fromkeys(paths_in(Fields(row, task.config.data.columns, training)))
+        yield from (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
+
+
 def _key(task: Encoder, source: RowSource, training: bool) -> str:
     """Everything but our code and yours that can change an example."""
     config = task.config
     options = [config.task, config.task_options, config.data.columns, config.data.too_long, config.data.bad_rows]
     media = ""
-    for row in source if ROLES.keys() & set(task.roles) else ():
-        for path in paths_in(Fields(row, config.data.columns, training)):
-            with suppress(OSError, ValueError):  # Encoding reports these.
-                media = digest([media, path, os.path.getsize(path), os.path.getmtime(path)])
+    for path in _media_files(task, source, training):
+        media = digest([media, path, os.path.getsize(path), os.path.getmtime(path)])
     rows = [os.getcwd(), source.label, source.fingerprint, media, training or config.eval.group_by]
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
     return digest([rows, options, task.fingerprint(), libraries, str(ROOT), str(type(task))])

@@ -5,7 +5,7 @@ from itertools import chain, groupby, islice
 import numpy as np
 
 from config import Config, Source
-from console import printable, say, table
+from console import counted, printable, say, table
 from errors import UserError, choices
 from loading.columns import simplify
 from loading.encoder import Encoder
@@ -120,13 +120,13 @@ def describe(task: Encoder, train_set: ExampleSet | None, eval_sets: dict[str, E
         )
         notes += [f"{data.name}: first {kind}: {where}" for kind, where in summary.first_lost.items()]
         notes += [
-            printable(f"Note: {data.name}, {count} rows (first: {where}): {note}.")
+            printable(f"Note: {data.name}, {counted(count, 'row')} (first: {where}): {note}.")
             for note, (count, where) in summary.notes.items()
         ]
         if summary.unlabelled:
             notes.append(
-                f"{data.name}: {summary.unlabelled} rows have no target, and get predictions only. If they should have "
-                f"one, name its column in data.columns (found: {', '.join(summary.columns)})."
+                f"{data.name}: predictions only for {counted(summary.unlabelled, 'row')} with no target. If there "
+                f"should be one, name its column in data.columns (found: {', '.join(summary.columns)})."
             )
         if data.source.streamed:
             notes.append(f"{data.name}: a stream. These figures are for its first {STREAM_PREVIEW} examples at most.")
@@ -143,7 +143,8 @@ def describe(task: Encoder, train_set: ExampleSet | None, eval_sets: dict[str, E
             f"\nThe first example of {data.name}, with its targets in [[ ]]:\n"
             + "\n".join(map(printable, shown.split("\n")))
         )
-    say(f"\n{total_steps} steps of {task.config.train.batch_size} examples." if train_set else "\nEvaluation only.")
+    plan = f"{counted(total_steps, 'step')} of {counted(task.config.train.batch_size, 'example')}."
+    say(f"\n{plan if train_set else 'Evaluation only.'}")
 
 
 def _shares(parts: list[ExampleSet], sizes: list[int]) -> str:

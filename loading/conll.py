@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
+from console import counted
 from loading.rows import Row, make_row
 
 # A document's start; a comment, which the word "#" is not; and a contraction, whose words have lines of their own.
@@ -27,7 +28,8 @@ def _cells(line: str) -> list[str]:
 def _sentence(name: str, words: list[tuple[int, list[str]]], header: list[str] | None) -> Row:
     where, width = f"{name}, line {words[0][0]}", len(header or words[0][1])
     if odd := next(((number, cells) for number, cells in words if len(cells) != width), None):
-        return Row(f"{name}, line {odd[0]}", {}, f"the line has {len(odd[1])} columns, and not {width}. Mend it.")
+        problem = f"the line has {counted(len(odd[1]), 'column')}, and not {width}. Mend it."
+        return Row(f"{name}, line {odd[0]}", {}, problem)
     columns = [list(column) for column in zip(*(cells for _, cells in words), strict=True)]
     if header:
         return make_row(where, dict(zip(header, columns, strict=True)))

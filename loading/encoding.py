@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from console import lost_rows
 from errors import UserError
 from loading.choices import read_references
 from loading.columns import EMPTY_PROMPT, Fields, group_of
@@ -39,6 +40,7 @@ class Summary:
     questions: int = 0  # Rows with choices.
     bad_rows: list[list[str]] = field(default_factory=list)  # Those that were skipped: where, and why.
     used: list[str] = field(default_factory=list)  # In an evaluation set, the columns that encoding read.
+    media: str = ""  # A digest of the pictures and clips that the rows name, by content. Empty for a stream.
 
     def lose(self, kind: str, row: Row) -> None:
         self.lost[kind] += 1
@@ -97,7 +99,7 @@ def encode_rows(
         raise UserError("\n".join(lines) + " To leave such rows out, set data.bad_rows: skip." * are_few)
     _check_losses(task, source, summary)
     if not summary.examples:
-        cause = f"none of its {summary.rows} rows is left ({summary.lost})" if summary.rows else "it has no rows"
+        cause = f"no row is left ({lost_rows(summary.lost)})" if summary.rows else "it has no rows"
         raise UserError(f"{source.label}: {cause}. Check model.max_length, and that rows have answers.")
 
 

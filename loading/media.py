@@ -1,6 +1,7 @@
 """Find a row's pictures and clips, in its columns or among its messages' parts, and put each in its place."""
 
 import copy
+import os
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -31,7 +32,7 @@ def find_file(value: Any, folder: str, name: str) -> File:
         return {"base64": value[inline.end() :]}
     if re.match(r"https?://", value):
         raise UserError(f"'{name}' is an address, and nothing is downloaded. Save the file, and give its path.")
-    return str(Path(folder, Path(value.removeprefix("file://").replace("\\", "/")).expanduser()))
+    return str(Path(folder, os.path.expanduser(value.removeprefix("file://").replace("\\", "/"))))
 
 
 def read_media(fields: Fields, needs_answer: bool = True) -> list[Message] | None:

@@ -131,6 +131,7 @@ def _total(parts: list[Any]) -> Summary:
         setattr(total, key, sum(getattr(summary, key) for summary in summaries))
     total.lost = {kind: sum(summary.lost[kind] for summary in summaries) for kind in total.lost}
     total.bad_rows = [row for summary in summaries for row in summary.bad_rows]
+    total.media = "".join(summary.media for summary in summaries)
     return total
 
 

@@ -1,6 +1,7 @@
 """A source of rows: files, a saved or hub data set, or an iterable from Python. Each can be read again and again."""
 
 import glob
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -74,7 +75,7 @@ def open_sources(
 
 def open_source(source: str | Source, config: Config, known_columns: list[str], usual_split: str = "") -> RowSource:
     source = Source(source) if isinstance(source, str) else source
-    path, shape = Path(source.path).expanduser(), shaper(source)
+    path, shape = Path(os.path.expanduser(source.path)), shaper(source)
     saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     hub_name = not path.exists() and file_format(path) not in FORMATS + SPREADSHEETS
     hub_name = hub_name and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path))
@@ -133,7 +134,7 @@ def _find_files(path: Path) -> list[Path]:
 
 
 def _from_datasets(source: Source, saved: bool, streaming: bool, usual_split: str) -> RowSource:
-    (data, size), path = open_dataset(source, saved, streaming, usual_split), Path(source.path).expanduser()
+    (data, size), path = open_dataset(source, saved, streaming, usual_split), Path(os.path.expanduser(source.path))
     folder = str(path.absolute()) if path.is_dir() else ""
 
     def read() -> Iterator[Row]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from console import counted
 from errors import UserError
 from loading.columns import simplify
 from loading.rows import MAX_ROW_CHARACTERS, Row, make_row
@@ -44,10 +45,8 @@ def read_table(
     if header and {simplify(cell) for cell in _cells(top[start], delimiter)} == known:
         header = None  # It has that line after all.
     elif header:
-        start, delimiter = (
-            0,
-            max((usual_delimiter, *",;\t|"), key=lambda d: len(_cells(top[0], d)) == len(known)),
-        )
+        start = 0
+        delimiter = max((usual_delimiter, *",;\t|"), key=lambda d: len(_cells(top[0], d)) == len(known))
     # Typed by hand as "a, b, c", the space belongs to the delimiter. Otherwise it is the cell's.
     first = re.sub(r'"[^"]*"', "q", top[start]).rstrip()
     spaced = delimiter + " " in first and not (header and re.search(re.escape(delimiter) + "[^ ]", first))
@@ -66,9 +65,8 @@ def read_table(
         line = start + reader.line_num + 1
         for cells in reader:
             if "".join(cells).strip():
-                row = _to_row(
-                    f"{name}, line {line}", header, [c.rstrip(" ") for c in cells] if aligned else cells, delimiter
-                )
+                unpadded = [cell.rstrip(" ") for cell in cells] if aligned else cells
+                row = _to_row(f"{name}, line {line}", header, unpadded, delimiter)
                 row.advice, row.problem = advice, row.problem and f"{row.problem} {advice}".strip()
                 if plain_quotes and any(cell.startswith('"') for cell in cells):
                     row.notes.append("the file does not quote its cells, so their quotes are kept as text")
@@ -106,8 +104,9 @@ def _find_header(lines: list[str], known: set[str], usual_delimiter: str) -> tup
 def _to_row(where: str, header: list[str], cells: list[str], delimiter: str) -> Row:
     width = max(position + 1 for position, column in enumerate(header) if column or position == 0)
     if len(cells) < width or "".join(cells[width:]).strip():
-        problem = f"the row has {len(cells)} cells and the header {width}. Quote cells that hold {delimiter!r} or a "
-        return Row(where, {}, problem + "line break, and remove lines that are not rows.")
+        problem = f"the row has {counted(len(cells), 'cell')} and the header {width}."
+        remedy = f"Quote cells that hold {delimiter!r} or a line break, and remove lines that are not rows."
+        return Row(where, {}, f"{problem} {remedy}")
     if width > 1 and [cell.strip().removeprefix("\ufeff") for cell in cells[:width]] == header[:width]:
         return Row(where, {}, "the header appears again. Remove this line.")
     return make_row(where, {column: cell for column, cell in zip(header, cells, strict=False) if column})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from console import MOST_GROUPS_SHOWN, group_name, say, table
+from console import MOST_GROUPS_SHOWN, group_name, lost_rows, say, table
 from metrics.labels import OVER_CLASSES
 
 Group = dict[str, str | None]
@@ -63,7 +63,7 @@ def show_evaluation(step: int, result: EvalResult) -> None:
         name = f"  {group_name(part.group)}" if part.group else result.name
         shown = {key: score for key, score in part.scores.items() if not (part.is_one_class and key in OVER_CLASSES)}
         rows.append([name, part.examples, part.tokens, *(shown.get(key, "-") for key in result.scores)])
-    notes = [f"{count} {kind.replace('_', ' ')}" for kind, count in result.lost.items() if count]
+    notes = [lost] if (lost := lost_rows(result.lost)) else []
     if (hidden := len(result.groups) - 1 - MOST_GROUPS_SHOWN) > 0:
         notes.append(f"{hidden} more groups in metrics.jsonl")
     say("\n" + table(rows) + (f"\n  ({', '.join(notes)})" if notes else ""))

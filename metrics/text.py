@@ -59,11 +59,9 @@ def exact_match(normalize: Normalizer, pattern: str | None) -> Metric:
     answer_in, whole = extractor(normalize, pattern), extractor(normalize, None)
 
     def count(record: Record) -> Counts:
-        wanted = answer_in(record.reference)  # None: the file holds the bare answer.
-        return {
-            "sum": int(answer_in(record.prediction) == (whole(record.reference) if wanted is None else wanted)),
-            "n": 1,
-        }
+        if (wanted := answer_in(record.reference)) is None:  # The file holds the bare answer.
+            wanted = whole(record.reference)
+        return {"sum": int(answer_in(record.prediction) == wanted), "n": 1}
 
     return _best_match(count)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from console import group_name, printable, table
+from console import counted, group_name, printable, table
 from errors import UserError
 from reporting import words
 from reporting.bootstrap import Place
@@ -31,8 +31,9 @@ def write_report(runs: list[Run], findings: Findings, page: Path) -> None:
         if file.exists() and not is_our_report(file):
             raise UserError(f"{file} is not one of our reports, and the report needs its name. Move it away.")
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    environment.filters |= {"number": number, "group_name": group_name}
+    environment.filters |= {"number": number, "group_name": group_name, "counted": counted}
     environment.globals |= {"words": words, "findings": findings, "colours": COLOURS, "most_classes": SHOWN_CLASSES}
+    environment.globals["min_rows"] = MIN_ROWS
     named = {standing.name: standing.run for standing in findings.ranking} or {runs[0].path.name: runs[0]}
     runs = list(named.values())
     names = [name for name in runs[0].steps if all(name in run.steps for run in runs)]
@@ -40,7 +41,6 @@ def write_report(runs: list[Run], findings: Findings, page: Path) -> None:
         runs=named,
         training=_training_charts(runs),
         sets=[_describe_set(named, findings, name, MOST_CHARTS // len(names)) for name in names],
-        min_rows=MIN_ROWS,
     )
     write_text(page, html)
     write_text(page.with_suffix(".json"), json.dumps(_as_json(findings), indent=1, ensure_ascii=False))

@@ -32,9 +32,8 @@ def rescore(run: Run, metrics: list[str], group_by: list[str]) -> Path:
                 log(line)
             elif not line["group"] and step in run.steps.get(name, []):
                 scoreboard, readers = Scoreboard(run.config, name), None
-                while (
-                    readers != scoreboard.readers
-                ):  # As in evaluation: one that lacks a text on any row needs it on all.
+                # As in evaluation: a metric that turns out to read a text on one row needs it on all, so start again.
+                while readers != scoreboard.readers:
                     scoreboard = Scoreboard(run.config, name, readers := scoreboard.readers)
                     with json_lines(folder / "predictions" / name / f"step-{step:06d}.jsonl") as write:
                         for record, counts in _records(run, name, step):
@@ -79,10 +78,6 @@ def _check_fit(scoreboard: Scoreboard, record: Record, keys: set[str]) -> None:
         if record.tokens and not metric.reductions.keys() <= record.values.keys():
             raise UserError(f"{key} needs the model's logits, which are never stored. Evaluate again with it.")
         is_language = kind in ("text", "choices") and {"text", "choices"} & set(metric.needs)  # A run may have both.
-        if (
-            record.prediction is not None
-            and not is_language
-            and metric.needs not in ((), ("tokens",))
-            and kind not in metric.needs
-        ):
+        needs_another_kind = metric.needs not in ((), ("tokens",)) and kind not in metric.needs
+        if record.prediction is not None and needs_another_kind and not is_language:
             raise UserError(f"{key} needs {' or '.join(metric.needs)}, but this run predicted {kind}.")

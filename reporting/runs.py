@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from arguments import load_config
+from console import counted
 from errors import UserError, brief
 from loading.rows import Row
 from loading.sources import open_sources
@@ -94,7 +95,9 @@ class Run:
         finished, total = self.facts["finished_step"], self.facts["total_steps"]
         if finished is None:
             return f"unfinished, at step {self.log[-1]['step'] if self.log else 0} of {total}"
-        return f"stopped early at step {finished}" if finished < total else f"{total} steps" if total else "not trained"
+        if finished < total:
+            return f"stopped early at step {finished}"
+        return counted(total, "step") if total else "not trained"
 
     def code_notes(self) -> list[str]:
         return [

@@ -68,13 +68,8 @@ class Comparison:
         """The same, seen from the other side."""
         verdict = {"better": "worse", "worse": "better"}.get(self.verdict, self.verdict)
         sides: dict[str, Any] = {"steps": self.steps[::-1], "runs": self.runs and self.runs[::-1]}
-        signed: dict[str, Any] = {
-            "difference": -self.difference,
-            "draws": -self.draws,
-            "low": -self.high,
-            "high": -self.low,
-        }
-        return replace(self, before=self.after, after=self.before, verdict=verdict, **sides, **signed)
+        sides |= {"before": self.after, "after": self.before, "low": -self.high, "high": -self.low}
+        return replace(self, verdict=verdict, difference=-self.difference, draws=-self.draws, **sides)
 
     def to_json(self) -> dict[str, Any]:
         values = {key: value for key, value in vars(self).items() if key not in ("draws", "bounds")}

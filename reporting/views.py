@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -119,7 +120,9 @@ class Viewer:
         prediction, values, perfect = line["prediction"], line.get("values", {}), self.changes.perfect
         output = Output(title, [Piece(shown(prediction))], thought=shown(line.get("thought")))
         is_graded = 0 < score != perfect and self.changes.metric not in ("wer", "cer") and isinstance(prediction, str)
-        if perfect is not None and score == score and not is_graded:  # A ROUGE of 0.8 is neither right nor wrong.
+        if (
+            perfect is not None and not math.isnan(score) and not is_graded
+        ):  # A ROUGE of 0.8 is neither right nor wrong.
             output.is_right = score == perfect
         if isinstance(prediction, str) and (chance := values.get("probabilities", {}).get(prediction)):
             output.aside = f"{chance:.0%} sure"
@@ -128,11 +131,8 @@ class Viewer:
         if line.get("samples"):
             output.pieces = [Piece("\n".join(f"{n}. {shown(text)}" for n, text in enumerate(line["samples"][:16], 1)))]
             output.aside = f"{len(line['samples'])} samples"
-        if (
-            self.changes.metric in ("wer", "cer")
-            and "reference" in line
-            and not line.keys() & {"references", "samples"}
-        ):
+        is_one_pair = "reference" in line and not line.keys() & {"references", "samples"}
+        if self.changes.metric in ("wer", "cer") and is_one_pair:
             with suppress(UserError):
                 output.pieces = word_errors(self._normalize(line["reference"]), self._normalize(prediction))
         return output

@@ -2,7 +2,7 @@
 
 import math
 
-from console import group_name
+from console import counted, group_name
 from metrics.base import SHARE
 from reporting.verdict import Comparison, Findings, Key
 
@@ -22,15 +22,13 @@ def size(change: Comparison) -> str:
     if change.bounds == SHARE:
         return f"{100 * change.difference:+.1f} points"
     relative = change.difference / change.before if change.before > 0 else math.inf
-    return (
-        f"{relative:+.{1 if abs(relative) >= 0.001 else 2}%}" if abs(relative) < 10 else number(change.difference, "+")
-    )
+    decimals = 1 if abs(relative) >= 0.001 else 2
+    return f"{relative:+.{decimals}%}" if abs(relative) < 10 else number(change.difference, "+")
 
 
 def verdict(change: Comparison) -> str:
-    return (
-        f"slightly {change.verdict}" if change.is_slight and change.verdict in ("better", "worse") else change.verdict
-    )
+    has_moved = change.verdict in ("better", "worse")
+    return f"slightly {change.verdict}" if has_moved and change.is_slight else change.verdict
 
 
 def interval(findings: Findings, key: Key) -> str:
@@ -65,7 +63,7 @@ def headline(findings: Findings) -> tuple[str, str]:
             f"{label(change.key)} is {number(change.after)}, as it was at step {first}.",
         )
     if change.verdict == "too few rows":
-        return "Too few rows to tell", f"{moved}{since} There are only {change.rows} rows."
+        return "Too few rows to tell", f"{moved}{since} That is on only {counted(change.rows, 'row')}."
     if change.is_slight:
         return f"{change.metric} barely moved" if others_moved else "Training changed almost nothing", moved + since
     if change.verdict == "unclear":
@@ -82,9 +80,8 @@ def _scores_alone(findings: Findings) -> tuple[str, str]:
         return "No scores", trained + "No rows with answers have been evaluated. data.eval names such rows."
     key = findings.key if findings.key in findings.curves and run and run.config.checkpoint.best else keys[0]
     step, value, _ = findings.curves[key][-1]
-    sentence = f"Over {findings.sizes[key]} rows" + (
-        f", with a 95% interval of {i}." if (i := interval(findings, key)) else "."
-    )
+    span = interval(findings, key)
+    sentence = f"Over {counted(findings.sizes[key], 'row')}" + (f", with a 95% interval of {span}." if span else ".")
     if run and run.facts["total_steps"]:
         sentence += f" That is at step {step}, the only one evaluated so far."
     return f"{label(key)}: {number(value)}", sentence
@@ -120,7 +117,7 @@ def setback(change: Comparison) -> str:
     where = ", ".join(filter(None, [change.set, group_name(change.group)]))
     before, after = number(change.before), number(change.after)
     moved = f"is {after}, against {before} for {change.runs[0]}" if change.runs else f"went from {before} to {after}"
-    return f"{where}: {change.metric} {moved} ({size(change)}, {change.rows} rows)"
+    return f"{where}: {change.metric} {moved} ({size(change)}, {counted(change.rows, 'row')})"
 
 
 def missed_classes(findings: Findings) -> list[str]:

@@ -40,12 +40,13 @@ AFRESH = "To start afresh, choose another output_dir, or add --overwrite, which 
 def describe_run(
     task: Task, train_set: ExampleSet | None, eval_sets: dict[str, ExampleSet], steps: int
 ) -> dict[str, Any]:
-    data = {f"data.eval.{name}": data.source.fingerprint for name, data in eval_sets.items()}
+    sets = ({"data.train": train_set} if train_set else {}) | {f"data.eval.{n}": data for n, data in eval_sets.items()}
     return {
         "format_version": FORMAT_VERSION,
         "total_steps": steps,
         "finished_step": None,
-        "data": ({"data.train": train_set.source.fingerprint} if train_set else {}) | data,
+        "data": {key: data.source.fingerprint for key, data in sets.items()},
+        "media": {key: data.summary.media for key, data in sets.items() if data.summary.media},
         "vocabulary": digest(task.tokenizer.get_vocab()),
         "chat_template": digest(task.tokenizer.chat_template),
         "known_columns": task.known_columns(),
@@ -168,6 +169,11 @@ def _changes(old_config: Config, old: dict[str, Any], new_config: Config, new: d
     ]
     changes += [
         f"{key}: other rows" for key in old["data"] | new["data"] if old["data"].get(key) != new["data"].get(key)
+    ]
+    changes += [
+        f"{key}: other pictures or clips"
+        for key, media in old.get("media", {}).items()
+        if old["data"][key] == new["data"].get(key) and media != new["media"].get(key)
     ]
     changes += [f"the tokenizer's {key}" for key in ("vocabulary", "chat_template") if old[key] != new[key]]
     if new["total_steps"] < old["total_steps"]:

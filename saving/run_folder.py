@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
-from console import say
+from console import lost_rows, say
 from errors import UserError
 from gather import failing_together
 from loading.sets import ExampleSet
@@ -267,7 +267,7 @@ class RunFolder:
     def wrap_up(self, model: Any, state: State, data: ExampleSet, best: tuple[str, bool] | None, signal: int) -> int:
         """After the last checkpoint: say how the run ended, and save its model. Returns the exit code."""
         if data.source.streamed:
-            say(f"Of {data.summary.rows} training rows read: {data.summary.lost}")
+            say(f"Of {data.summary.rows} training rows read: {lost_rows(data.summary.lost) or 'none lost'}.")
         if signal:
             say(f"Stopped at step {state.step}, and saved. Run the same command to carry on.")
             return 128 + signal

@@ -5,20 +5,27 @@ import io
 import json
 import random
 import re
+import shutil
 from importlib.util import find_spec
 
 import datasets
 import numpy as np
 import pytest
 import seeing
+import soundfile
 import tiny
+import torch
+from harness import ROOT
 from PIL import Image
 from seeing import turn
 
+from eval_loop import evaluate
 from loading.pictures import read_picture
 from loading.rows import make_row
+from running.modes import load_model
 
-NEEDS_TORCHVISION = pytest.mark.skipif(not find_spec("torchvision"), reason="Qwen's processor needs torchvision.")
+NEEDS_TORCHVISION = pytest.mark.skipif(not find_spec("torchvision"), reason="This processor needs torchvision.")
+MISTRAL = pytest.param("mistral3", marks=NEEDS_TORCHVISION)
 QWENS = [pytest.param(kind, marks=NEEDS_TORCHVISION) for kind in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")]
 
 
@@ -65,7 +72,7 @@ def assert_own_results(run, folder, conversations, new_tokens=5, **options):
     assert [line["tokens"] for line in run.predictions()] == list(counts) and run.texts() == list(texts)
 
 
-@pytest.mark.parametrize("kind", ["llava", "gemma3", *QWENS])
+@pytest.mark.parametrize("kind", ["llava", "llava_next", "gemma3", MISTRAL, *QWENS])
 def test_loss_and_text_are_the_models_own_on_any_split(project, model_folder, pictures, kind):
     rows, conversations = mixed_rows(*pictures)
     project.keys |= dict.fromkeys(["data__train", "data__eval"], project.write("rows", rows))
@@ -97,6 +104,43 @@ def test_rows_that_run_alone_and_rows_with_no_answer(project, model_folder, pict
     del rows[3], conversations[3]
     bare = project.write("rows", [{key: value for key, value in row.items() if key != "completion"} for row in rows])
     assert project.evaluate(data__eval=bare).texts() == [t for *_, t in seeing.own_results(folder, conversations, 5)]
+
+
+@pytest.mark.parametrize("kind", ["llava", "gemma3", "audio"])
+def test_a_tower_runs_once_for_the_loss_and_the_text(project, model_folder, pictures, accelerator, kind):
+    soundfile.write(project.folder / "0.wav", np.sin(np.arange(16000) / 9), 16000)
+    row = {"prompt": "the cat", "completion": "sat"} | ({"audio": "0.wav"} if kind == "audio" else {"image": "0.png"})
+    name = str(ROOT / "samples/tiny-audio-chat") if kind == "audio" else model_folder(kind)
+    task, _, sets = project.load(model__name=name, data__eval=project.write("rows", [row, row]))
+    model, calls = load_model(accelerator, task), []
+    first_layer = next(part for part in model.modules() if isinstance(part, torch.nn.Conv1d | torch.nn.Conv2d))
+    first_layer.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+    result = evaluate(accelerator, model, task, sets["eval"])
+    assert calls == [2] and "cut_off" in result.scores
+    assert not any("forward" in vars(part) or "get_image_features" in vars(part) for part in model.modules())
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_run_knows_its_pictures_by_their_content(project, pictures, mixed):
+    (first := project.folder / "first").mkdir()
+    pictures[0].save(first / "a.bmp")
+    tiny.write_rows(first / "rows.jsonl", [{"image": "a.bmp", "prompt": "the cat", "completion": "sat"}])
+    others, project.keys["data__eval"] = ["train.jsonl"] * mixed, {}
+    project.run(data__train=[*others, "first/rows.jsonl"], train__max_steps=1)
+    project.keys["data__train"] = [*others, "moved/rows.jsonl"]
+    moved = shutil.copytree(first, project.folder / "moved", copy_function=shutil.copy)  # With new times.
+    assert "Resuming" in project.run(train__max_steps=2).output
+    pictures[0].rotate(180).save(moved / "a.bmp")  # As many bytes as before.
+    assert "data.train: other pictures or clips" in project.refusal(train__max_steps=3)
+
+
+def test_a_name_that_starts_with_a_tilde_is_a_name(project, pictures, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    pictures[0].save(project.folder / "~copy.png")
+    file = project.write("rows", [{"image": "~copy.png", "prompt": "the cat", "completion": "sat"}])
+    (project.folder / file).rename(project.folder / "~rows.jsonl")
+    [example] = project.load(data__eval="~rows.jsonl")[2]["eval"]
+    assert example.inputs["image"] == str(project.folder / "~copy.png")
 
 
 def test_every_way_to_hold_a_picture_gives_the_same_row(project, pictures):
