@@ -179,6 +179,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.rows_a_step % 8 or options.pairs_a_step % 8:
         parser.error("--rows_a_step and --pairs_a_step must be multiples of 8, Trainer's default batch.")
+    has_answers = all({"prompt", "completion"} <= next(_rows(file)).keys() for file in (options.train, options.eval))
+    if not has_answers and any(work.startswith("system") for work in options.works):
+        parser.error("system_eval and system_train need `prompt` and `completion` columns. Choose others with --works.")
     with tempfile.TemporaryDirectory() as folder:
         for work in options.works:
             sides = [OURS, *peer_settings(work, _step_size(work, options))]

@@ -1,4 +1,4 @@
-# Fine-tune on dolly, and watch what the model forgets. docs/benchmarks.md describes the data.
+# Fine-tune on dolly, and watch what the model forgets. Put your own paths in: docs/benchmarks.md describes the data.
 model: {max_length: 256}
 data:
   train: ../shared/data/dolly/train.jsonl
