@@ -159,7 +159,7 @@ class Generate:
     stop: list[str] = field(default_factory=list)
     """Strings that end the text, and are left out of it."""
     every: int | None = None
-    """Steps between evaluations that generate; the first and last always do. null: every evaluation."""
+    """Steps between evaluations that generate; those at step 0 and the end always do. null: every evaluation."""
     max_rows: int | None = None
     """Generate only for the first rows of each set."""
     num_beams: int = 1
@@ -229,7 +229,7 @@ class Config:
     seed: int = 0
     """Seeds the order of rows, new weights, dropout and sampling."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Autocast type. auto: the launcher's --mixed_precision if given, else bf16 where the GPU has it, else fp32."""
+    """Autocast type. auto: the launcher's fp16 or bf16, else bf16 where the GPU has it, else fp32."""
     threads: int | None = None
     """CPU threads per process. null: a CPU run shares out all cores."""
     trackers: list[str] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Evaluation that counts every row once, in flat memory, with the same result on any number of processes.
 
 `task.score` reduces each batch to a small record per row, gather.py brings the records together in order, and the
-metrics sum them.
+metrics sum them. A name imported as `x as x` is not used here, but may be imported from here.
 """
 
 import time
@@ -66,8 +66,11 @@ def evaluate(
     """
     started, is_main = time.perf_counter(), accelerator.is_main_process
     model = accelerator.unwrap_model(model)  # DDP's wrapper would wait for ranks that have no batch.
-    scorer, readers = BatchScorer(model, task, accelerator.device), task.text_readers.setdefault(data.name, set())
-    scoreboard, result = Scoreboard(task.config, data.name, readers), None
+    scorer, result = BatchScorer(model, task, accelerator.device), None
+    # Text is generated only where a metric reads it. `readers` are a user's metrics that have been seen to do so.
+    readers = task.text_readers.setdefault(data.name, set())
+    scoreboard = Scoreboard(task.config, data.name, readers)  # Counts on the main process, and may find more readers.
+    as_planned = Scoreboard(task.config, data.name, readers)  # Stays alike on all ranks, so they plan alike.
     total = None if data.source.streamed else data.summary.examples
     with (
         evaluating(accelerator, model, task),
@@ -82,7 +85,7 @@ def evaluate(
 
         scored = reduce_rows(
             accelerator,
-            chain.from_iterable(plan_rows(data, task, Scoreboard(task.config, data.name, readers), generate)),
+            chain.from_iterable(plan_rows(data, task, as_planned, generate)),
             reduce,
             cost=lambda example: example.cost,
             window=min(WINDOW_ROWS, task.rows_at_once * accelerator.num_processes),

@@ -94,7 +94,10 @@ def deal(items: list[T], costs: list[int], ranks: int) -> list[list[T]]:
 
 @contextmanager
 def failing_together(accelerator: Accelerator) -> Iterator[None]:
-    """Every rank must enter this. If one raises inside it, all raise that error, and none is left waiting."""
+    """Every rank must enter this. If one raises inside it, all raise that error, and none is left waiting.
+
+    Blocks may nest: a rank that fails in the outer one meets the others at the end of their next inner one.
+    """
     failure = sent = None
     try:
         yield

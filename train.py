@@ -98,7 +98,7 @@ def run_steps(
     objective = Objective(model, task)
     budget = fit_train_budget(accelerator, objective, train_set)
     objective, optimizer = distribute(accelerator, objective, make_optimizer(model, config.train))
-    state = folder.start(model)  # Resumes, if there is a checkpoint.
+    state = folder.start(model)  # Resumes the model, and the optimizer that was just prepared, from any checkpoint.
     meter = Meter(accelerator, model)
 
     with (
@@ -140,7 +140,7 @@ def train_step(
 ) -> tuple[float, float]:
     """One update. Returns the mean loss over the step's targets on all ranks, and the gradient norm."""
     # Dividing by the whole step's target count makes the gradient the same however the rows are split.
-    # DDP averages over ranks, and the factor undoes that.
+    # DDP averages over ranks, and their count undoes that. `weight` is 1, or 0 on a rank that got no row.
     scale = step.weight * accelerator.num_processes / step.targets
     sums = StepSums()
     for batch in step.batches:

@@ -143,9 +143,8 @@ class CausalLM(LanguageModelTask):
         question.inputs["question"] = {"choices": choices, "right": right}
         question.labelled, question.reference = right is not None, None if right is None else choices[right]
         question.targets = 0 if right is None else each[right].targets
-        return (
-            [] if question.too_long and self.config.data.too_long == "truncate" else [question]
-        )  # Half a choice is none.
+        would_be_cut = question.too_long and self.config.data.too_long == "truncate"  # Half a choice is none.
+        return [] if would_be_cut else [question]
 
     def tokenize(self, messages: list[Message], tools: Any) -> list[Tokens]:
         return self.chat.encode(messages, tools)
