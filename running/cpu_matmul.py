@@ -43,6 +43,8 @@ def _agrees() -> bool:
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    if not right.T.is_contiguous():  # On a slice or an expanded tensor, oneDNN is a thousand times slower.
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 

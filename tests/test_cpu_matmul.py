@@ -1,4 +1,5 @@
 import random
+import re
 from functools import partial
 
 import pytest
@@ -40,6 +41,25 @@ def test_products_and_gradients_equal_those_in_double_precision(tmp_path):
         pytest.skip("Needs an AMD processor.")
     error, operations = result
     assert error < 1e-5 and "mkldnn::_linear_pointwise" in operations
+
+
+def multiply_every_layout():
+    torch.manual_seed(0)
+    wide = torch.randint(-9, 10, (48, 96)).float()  # Small whole numbers, whose products are exact.
+    layouts = [wide[:, :48].contiguous(), wide[:, :48], wide[:, ::2], wide[:1, :48].expand(48, 48)]
+    layouts += [layout.T for layout in layouts]
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        pairs = [(left, right) for left in layouts for right in [*layouts, wide[:, :1], wide.T[:48, :1]]]
+        return [float((cpu_matmul._onednn(a, b) - a.double() @ b.double()).abs().max()) for a, b in pairs]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="Needs oneDNN.")
+def test_no_layout_falls_to_the_reference_kernel(tmp_path):
+    job = Job(tmp_path, 1, multiply_every_layout)
+    [errors] = job.values
+    kernels = re.findall(r",exec,cpu,(?:inner_product|matmul),([^,]+)", job.output)
+    assert max(errors) == 0 and len(kernels) == len(errors)
+    assert not [kernel for kernel in kernels if kernel.startswith("ref")]
 
 
 def pretend_amd(operator):
