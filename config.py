@@ -85,7 +85,7 @@ class Data:
     train: str | Source | list[str | Source] | None = None
     """Training rows: a source, or a list to mix. null: evaluate once and stop."""
     eval: str | dict[str, str | Source] = field(default_factory=dict)
-    """Evaluation sets by name. A bare path is one set named 'eval'."""
+    """Evaluation sets by name. A bare path is one set named 'eval'. {}: no evaluation."""
     eval_fraction: float = 0.0
     """Share of the training rows to split off as the evaluation set 'heldout'."""
     columns: dict[str, str] = field(default_factory=dict)
