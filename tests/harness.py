@@ -71,17 +71,17 @@ class Job:
     def alive(self):
         return any(rank.is_alive() for rank in self.ranks)
 
-    def wait_until(self, condition, seconds=120):
+    def wait_until(self, condition, seconds=120, pause=0.001):
         deadline = time.monotonic() + seconds
         while self.alive() and not condition():
             if time.monotonic() > deadline:
                 self.kill()
                 raise AssertionError(f"Still running after {seconds} s:\n{self.output}")
-            time.sleep(0.001)
+            time.sleep(pause)
 
     def wait(self, seconds=120):
         """Like the launcher, end the other ranks when one has failed."""
-        self.wait_until(lambda: any(rank.exitcode in (1, -9) for rank in self.ranks), seconds)
+        self.wait_until(lambda: any(rank.exitcode in (1, -9) for rank in self.ranks), seconds, pause=0.02)
         self.code = next((rank.exitcode for rank in self.ranks if rank.exitcode), 0)
         self.kill()
         return self

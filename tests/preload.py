@@ -1,4 +1,4 @@
-"""The slow imports, done once in the server that test processes are forked from."""
+"""The slow imports and first calls, done once in the server that test processes are forked from."""
 
 import gc
 import importlib
@@ -11,4 +11,5 @@ for kind in (kind.replace("-", "_") for kind in tiny.KINDS):
     importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
 importlib.import_module("own_code").describe_code()
 importlib.import_module("arguments").parse_command([])
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()
