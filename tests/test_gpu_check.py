@@ -19,14 +19,13 @@ def check(folder, *arguments):
     return done, [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
-def test_every_part_runs_at_small_sizes_and_each_peer_does_our_work(tmp_path):
-    done, results = check(tmp_path, "--small", "--seconds=1500")
+@pytest.mark.parametrize("parts", [["generate"], pytest.param(list(PARTS), marks=pytest.mark.soak)], ids=["one", "all"])
+def test_parts_run_at_small_sizes_and_each_peer_does_our_work(tmp_path, parts):
+    done, results = check(tmp_path, "--small", "--seconds=1500", "--parts", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     gaps = [(result["part"], result["loss_gap"]) for result in results if "loss_gap" in result]
-    assert {part for part, _ in gaps} == set(PARTS) - {"tests"}
-    assert (
-        max(gap for part, gap in gaps if part != "qlora") < 1e-4
-    )  # That one is set beside weights that are not rounded.
+    assert {part for part, _ in gaps} == set(parts) - {"tests"}
+    assert max(gap for part, gap in gaps if part != "qlora") < 1e-4  # Its peer's weights are not rounded.
     assert "aten::" in (tmp_path / "generate.log").read_text()
 
 

@@ -54,8 +54,9 @@ def test_a_sharded_run_is_the_run_of_one_process(project, model_folder, kind, pr
     assert again.scores()["loss"] == pytest.approx(run.scores()["loss"], abs=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_compiled_layers(project):
+    project.seconds = 600  # Each rank traces its layers, which takes a minute on a core of its own.
     project.keys |= TEXTS | {"train__max_steps": 2, "train__lr": 1e-3}
     run = project.run(processes=2, train__compile=True, before=faults.use_quick_compiler, **SHARD)
     assert_same_run(run, project.run("one"))
