@@ -24,7 +24,7 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_plainloop_new_writes_a_whole_copy_that_trains(project, way):
     source, site, copy = (project.folder / name for name in ("source", "site", "my copy"))
     shutil.copytree(ROOT, source, ignore=IGNORED)

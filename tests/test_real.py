@@ -33,6 +33,7 @@ def first_rows(file, count):
 
 
 @each_process_count
+@pytest.mark.soak
 def test_dolly_scores(real, real_data, processes):
     file = real.write("eval", first_rows(real_data / "dolly/eval.jsonl", 100))
     scores = real.evaluate(processes=processes, data__eval=file, eval__max_batch_tokens=700 * processes).scores()
