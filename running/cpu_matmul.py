@@ -4,9 +4,7 @@ torch multiplies with Intel's MKL, which on AMD never uses AVX-512 and is slow o
 also ships, is up to twice as fast there.
 """
 
-import ctypes
 import os
-import platform
 import warnings
 from functools import cache
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from console import say
+from running.cpu_memory import keep_large_tensors_off_the_heap
 
 
 @cache  # Once only; and the kernels stay registered for as long as the library object lives.
@@ -52,9 +51,7 @@ def _keep_memory_flat() -> None:
     """oneDNN caches code for each shape. Every batch has new shapes, and the entries fragment the heap."""
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-3, 8 * 2**20)  # M_MMAP_THRESHOLD: larger tensors stay off the heap.
-        ctypes.CDLL(None).mallopt(-1, 64 * 2**20)  # M_TRIM_THRESHOLD: smaller ones reuse it without page faults.
+    keep_large_tensors_off_the_heap()
 
 
 def _pays(left: Tensor, right: Tensor) -> bool:

@@ -14,6 +14,7 @@ from console import say
 from errors import UserError
 from imports import moved
 from running.cpu_matmul import use_fastest_cpu_matmul
+from running.cpu_memory import keep_large_tensors_off_the_heap
 from running.stopping import StopSignal as StopSignal
 
 __getattr__ = moved(__name__, start_processes="train")
@@ -53,6 +54,8 @@ def settle_in(accelerator: Accelerator, threads: int | None, fast_matmul: bool =
     if threads or on_cpu:  # The launcher would allow one thread.
         cores = min(psutil.cpu_count(logical=False) or 1, len(_allowed_cpus()))
         torch.set_num_threads(threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    if on_cpu:
+        keep_large_tensors_off_the_heap()
     if on_cpu and fast_matmul and use_fastest_cpu_matmul():
         say(
             "This process multiplies matrices with oneDNN, which is faster on AMD. fast_cpu_matmul: false turns it off."
