@@ -218,7 +218,7 @@ def run(work: str, setting: Setting, flags: list[str]) -> dict[str, Any]:
     train_set, eval_sets = load_sets(task)
     lora, device = task.config.model.lora, "cuda" if torch.cuda.is_available() else "cpu"
     dtype = torch.bfloat16 if HALF and (lora or not train_set) else torch.float32  # Only trained weights need fp32.
-    model = task.auto_class.from_pretrained(task.config.model.name, dtype=dtype, device_map=device)
+    model = task.auto_class.from_pretrained(task.config.model.name, dtype=dtype, device_map=device, use_kernels=False)
     model.config.use_cache = work == "speech"  # Scoring needs no cache, and padding-free batches forbid one.
     with torch.no_grad():  # The same warm-up that plainloop's start-up checks give it.
         inputs = {name: tensor.to(device) for name, tensor in task.probe(model).items()}

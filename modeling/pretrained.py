@@ -28,7 +28,7 @@ _PART_FILES = {
 }
 # These say how the weights are loaded and run, or name the labels, which the task takes from the stored config.
 _NOT_SETTINGS = (
-    *("dtype", "torch_dtype", "quantization_config", "attn_implementation", "experts_implementation"),
+    *("dtype", "torch_dtype", "quantization_config", "attn_implementation", "experts_implementation", "use_kernels"),
     *("num_labels", "id2label", "label2id"),
 )
 
@@ -92,6 +92,7 @@ def position_limit(model_config: Any, tokenizer: Any) -> int:
 def load_weights(auto_class: Any, options: Model, task_type: str | None = None, **arguments: Any) -> Any:
     """The model that `options` names, with its adapter if it is one."""
     described, base = described_by(options), base_of(options)
+    arguments.setdefault("use_kernels", False)  # Else, on a GPU, transformers fetches code from the hub to run it with.
     if base and (file := find_file(described, BASE_CONFIG) or find_file(described, "config.json")):
         config, arguments = AutoConfig.from_pretrained(file, return_unused_kwargs=True, **arguments)
         arguments = arguments | {"config": config, "dtype": config.dtype, "ignore_mismatched_sizes": True}
