@@ -1,6 +1,7 @@
 """Every option. Each key can be set in a YAML file (--config FILE) or as a flag (--train.lr 1e-4)."""
 
 import codecs
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -281,6 +282,11 @@ def _check_values(config: Config) -> None:
         for key in keys:
             if values.get(key) is not None and not low <= values[key] < high:
                 raise UserError(f"{key} is {values[key]}; it must be at least {low}" + " and below 1." * (high == 1))
+    for key in ("model.kwargs.revision", "model.kwargs.subfolder", "model.kwargs.cache_dir"):
+        if not isinstance(values.get(key), str | os.PathLike | None):
+            raise UserError(
+                f"{key} takes text, but was read as {values[key]}. Put it in quotes: {{{key.split('.')[-1]}: '1.10'}}."
+            )
     generate = config.eval.generate
     if not 0 < generate.top_p <= 1 or (generate.repetition_penalty is not None and generate.repetition_penalty <= 0):
         raise UserError("eval.generate: top_p must be above 0 and at most 1, and repetition_penalty above 0.")

@@ -5,6 +5,7 @@ metrics sum them. A name imported as `x as x` is not used here, but may be impor
 """
 
 import time
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -22,6 +23,7 @@ from gather import gather_in_order as gather_in_order
 from loading.batches import load_batches
 from loading.examples import Batch
 from loading.sets import ExampleSet
+from loading.workers import Workers
 from metrics.results import EvalResult
 from metrics.scoreboard import Scoreboard, ScoreError
 from running.memory import FitsInMemory
@@ -59,10 +61,12 @@ def evaluate(
     data: ExampleSet | FewRows,
     predictions: Path | None = None,
     generate: bool = True,
+    workers: Workers | None = None,
 ) -> EvalResult:
     """Score one set. Every rank must call this, and all get the same result or error. The model is left as it was.
 
     `predictions` names a file that gets a line per row. With `generate=False`, metrics on text are skipped.
+    Several evaluations can share `workers`; otherwise each starts its own.
     """
     started, is_main = time.perf_counter(), accelerator.is_main_process
     model = accelerator.unwrap_model(model)  # DDP's wrapper would wait for ranks that have no batch.
@@ -74,6 +78,7 @@ def evaluate(
     total = None if data.source.streamed else data.summary.examples
     with (
         evaluating(accelerator, model, task),
+        nullcontext(workers) if workers else closing(Workers(task, accelerator.device)) as loader,
         failing_together(accelerator),
         json_lines(predictions if is_main else None) as write,
         progress_bar(f"Evaluating {data.name}", total, "row", leave=False, delay=1) as bar,
@@ -90,7 +95,7 @@ def evaluate(
             cost=lambda example: example.cost,
             window=min(WINDOW_ROWS, task.rows_at_once * accelerator.num_processes),
             plan=partial(my_places, accelerator, task),
-            load=partial(load_batches, accelerator, task),
+            load=partial(load_batches, accelerator, task, workers=loader),
         )
         for _, pieces in groupby(scored, key=lambda pair: pair[0].index):  # A long text is several examples.
             examples, results = map(list, zip(*pieces, strict=True))
@@ -101,19 +106,21 @@ def evaluate(
 
     result, task.text_readers[data.name] = broadcast_object_list([result, scoreboard.readers])
     if result is None:  # A metric reached for a text that was not generated. From now on it gets one.
-        return evaluate(accelerator, model, task, data, predictions, generate)
+        return evaluate(accelerator, model, task, data, predictions, generate, workers)
     return replace(result, seconds=time.perf_counter() - started, lost=dict(data.summary.lost))
 
 
-def try_metrics(accelerator: Accelerator, model: Any, task: Task, data: ExampleSet) -> None:
+def try_metrics(
+    accelerator: Accelerator, model: Any, task: Task, data: ExampleSet, workers: Workers | None = None
+) -> None:
     """Run every metric on a few rows, so that a mistake in one shows before step 1."""
     scoreboard = Scoreboard(task.config, data.name)
     if task.config.eval.on_start and not scoreboard.users_own:
         return
     few = FewRows(data, scoreboard)
     try:
-        evaluate(accelerator, model, task, few)
+        evaluate(accelerator, model, task, few, workers=workers)
     except ScoreError:  # AUROC, say, may just need more rows. The whole set decides.
-        evaluate(accelerator, model, task, data)
+        evaluate(accelerator, model, task, data, workers=workers)
     if (readers := task.text_readers[data.name]) and not (data.summary.prompts or data.source.streamed):
         say(f"Note: {', '.join(sorted(readers))} reads record.prediction, which the rows of '{data.name}' never get.")

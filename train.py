@@ -22,6 +22,7 @@ from loading.checks import check_options, check_sets, describe, find_best_key
 from loading.examples import Batch
 from loading.sets import ExampleSet, load_sets
 from loading.sources import PythonRows
+from loading.workers import Workers
 from modeling.quantized import check_quantization
 from running import non_finite
 from running.compiling import compile_layers
@@ -64,17 +65,17 @@ def train(
 
     code = 0
     if not (folder.is_finished() or check_only):
-        with closing(folder):
+        with closing(folder), closing(Workers(task, accelerator.device)) as workers:  # They serve every evaluation.
             folder.lock_folder([*filter(None, [train_set]), *eval_sets.values()])
             model = load_model(accelerator, task, trains=train_set is not None)
             for data in eval_sets.values():
-                try_metrics(accelerator, model, task, data)
+                try_metrics(accelerator, model, task, data, workers)
             if train_set is None:
                 state = folder.start(model)
-                evaluate_sets(accelerator, model, folder, eval_sets, state, generate=True)
+                evaluate_sets(accelerator, model, folder, eval_sets, state, generate=True, workers=workers)
                 folder.finish(state)
             else:
-                code = run_steps(accelerator, model, folder, train_set, eval_sets, best, total_steps)
+                code = run_steps(accelerator, model, folder, train_set, eval_sets, best, total_steps, workers)
     accelerator.end_training()
     return code
 
@@ -93,6 +94,7 @@ def run_steps(
     eval_sets: dict[str, ExampleSet],
     best: tuple[str, bool] | None,
     total_steps: int,
+    workers: Workers | None = None,
 ) -> int:
     config, task = folder.config, folder.task
     objective = Objective(model, task)
@@ -112,7 +114,7 @@ def run_steps(
             due, generate = evaluation_due(config.eval, state.step, total_steps)
             if due and state.evaluated_step < state.step:
                 with suppress(Stopped):  # The evaluation is done again on resuming.
-                    scores = evaluate_sets(accelerator, model, folder, eval_sets, state, generate)
+                    scores = evaluate_sets(accelerator, model, folder, eval_sets, state, generate, workers)
                     if best and best[0] in scores and state.note_score(scores[best[0]], higher_is_better=best[1]):
                         folder.save_model(model, "best", state.step)
 
@@ -192,11 +194,13 @@ def evaluate_sets(
     eval_sets: dict[str, ExampleSet],
     state: State,
     generate: bool,
+    workers: Workers | None = None,
 ) -> dict[str, float]:
     """Evaluate and log every set. Returns all scores under their flat names, such as eval_dolly_loss."""
     scores: dict[str, float] = {}
     for name, data in eval_sets.items():
-        result = evaluate(accelerator, model, folder.task, data, folder.predictions_file(name, state.step), generate)
+        predictions = folder.predictions_file(name, state.step)
+        result = evaluate(accelerator, model, folder.task, data, predictions, generate, workers)
         folder.log_evaluation(state.step, result)
         non_finite.check_evaluation(result, state.step)
         scores |= result.flat()

@@ -23,7 +23,8 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 # In their order, each with the most seconds that it may take of the whole.
 PARTS = {"tests": 100, "eval": 90, "train": 90, "generate": 100, "choices": 70}
-PARTS |= {"shard": 40, "qlora": 40, "pictures": 40, "lora": 150}
+PARTS |= {"shard": 40, "qlora": 40, "pictures": 40, "lora": 150, "configs": 240}
+TESTS = {"tests": "tests/test_gpu.py", "configs": "tests/test_configs_on_a_card.py"}
 
 
 def interpreter(wheels: Path, folder: Path) -> str:
@@ -37,6 +38,15 @@ def interpreter(wheels: Path, folder: Path) -> str:
     lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
     (packages / "found.pth").write_text("".join(lines))
     return str(folder / "bin/python")
+
+
+def arguments_for(part: str, options: argparse.Namespace, scratch: str, results: Path) -> list[str]:
+    if part in TESTS:  # Without a GPU, these take the stand-in by themselves.
+        return ["-m", "pytest", TESTS[part], f"--numprocesses={2 if options.small else 8}"]
+    arguments = ["-m", "benchmarks.gpu_parts", part, scratch, str(results)]
+    if options.small:
+        arguments.append("--small")
+    return ["-m", "tests.stand_in", *arguments] if options.stand_in else arguments
 
 
 def run_part(command: list[str], log: Path, seconds: float) -> str:
@@ -80,10 +90,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--small", action="store_true", help="Tiny sizes, to try the command on a CPU.")
+    parser.add_argument("--stand-in", action="store_true", help="With --small: on the tests' stand-in for a card.")
     parser.add_argument("--seconds", type=float, default=470, help="For all parts together.")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="From `make gpu-wheels`.")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", help="For results.jsonl and the logs.")
     options = parser.parse_args()
+    if options.stand_in and not options.small:
+        parser.error("The stand-in says nothing of speed. Add --small.")
     deadline, out, failed = time.monotonic() + options.seconds, options.out.absolute(), False
     out.mkdir(parents=True, exist_ok=True)
     (results := out / "results.jsonl").write_text("")
@@ -91,9 +104,10 @@ def main() -> int:
         python = interpreter(options.wheels, Path(scratch, "python"))
         os.environ["HF_DATASETS_CACHE"] = str(Path(scratch, "cache"))
         for part in options.parts:
-            command = [python, "-m", "benchmarks.gpu_parts", part, scratch, str(results), *["--small"] * options.small]
-            if part == "tests":
-                command = [python, "-m", "pytest", "tests/test_gpu.py", *["--numprocesses=6"] * (not options.small)]
+            if options.stand_in and part == "shard":
+                print("shard: left out, as the stand-in has no FSDP")
+                continue
+            command = [python, *arguments_for(part, options, scratch, results)]
             started, share = time.monotonic(), PARTS[part] * options.seconds / 470
             ending = run_part(command, log := out / f"{part}.log", min(share, deadline - started))
             with results.open("a") as file:

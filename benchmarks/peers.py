@@ -30,7 +30,9 @@ from modeling.lora import add_lora
 from running.cpu_matmul import use_fastest_cpu_matmul
 from tasks import load_task
 
-HALF = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+
+def has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @dataclass
@@ -52,7 +54,12 @@ def labelled(example: Example) -> dict[str, list[int]]:
 
 
 def trainer_options(setting: Setting) -> dict[str, Any]:
-    options: dict[str, Any] = {"output_dir": tempfile.mkdtemp(), "bf16": HALF, "report_to": [], "save_strategy": "no"}
+    options: dict[str, Any] = {
+        "output_dir": tempfile.mkdtemp(),
+        "bf16": has_bf16(),
+        "report_to": [],
+        "save_strategy": "no",
+    }
     options |= {"per_device_train_batch_size": setting.batch, "per_device_eval_batch_size": setting.batch}
     return options | {"train_sampling_strategy": "sequential", "use_cpu": not torch.cuda.is_available()}
 
@@ -199,7 +206,7 @@ def transcribe(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, 
         texts.extend(task.tokenizer.decode(ids[ids >= 0], skip_special_tokens=True) for ids in outputs.predictions)
         return {"wer": jiwer.wer([normalize(e.reference) for e in examples], list(map(normalize, texts)))}
 
-    options: Any = {"per_device_eval_batch_size": setting.batch, "predict_with_generate": True, "bf16": HALF}
+    options: Any = {"per_device_eval_batch_size": setting.batch, "predict_with_generate": True, "bf16": has_bf16()}
     arguments = tf.Seq2SeqTrainingArguments(tempfile.mkdtemp(), remove_unused_columns=False, report_to=[], **options)
     trainer = tf.Seq2SeqTrainer(model, arguments, collate, compute_metrics=wer)
     language: Any = {"language": task.config.model.language, "task": "transcribe"} if task.multilingual else {}
@@ -217,7 +224,9 @@ def run(work: str, setting: Setting, flags: list[str]) -> dict[str, Any]:
     task: Any = load_task(parse_command(flags)[0])
     train_set, eval_sets = load_sets(task)
     lora, device = task.config.model.lora, "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = torch.bfloat16 if HALF and (lora or not train_set) else torch.float32  # Only trained weights need fp32.
+    dtype = (
+        torch.bfloat16 if has_bf16() and (lora or not train_set) else torch.float32
+    )  # Only trained weights need fp32.
     model = task.auto_class.from_pretrained(task.config.model.name, dtype=dtype, device_map=device, use_kernels=False)
     model.config.use_cache = work == "speech"  # Scoring needs no cache, and padding-free batches forbid one.
     with torch.no_grad():  # The same warm-up that plainloop's start-up checks give it.

@@ -16,7 +16,7 @@ from loading.encoder import Encoder
 from loading.examples import Batch, Example
 from loading.sets import ExampleSet, StoredSet, StreamedSet
 from loading.sharing import cut_sharing, shared_start
-from loading.workers import collate_ahead
+from loading.workers import Workers, collate_ahead
 
 T = TypeVar("T")
 
@@ -128,7 +128,10 @@ def load_steps(
         yield Step(number, batches, *totals)
 
 
-def load_batches(accelerator: Accelerator, task: Encoder, batches: Iterable[list[Example]]) -> Iterator[Batch]:
+def load_batches(
+    accelerator: Accelerator, task: Encoder, batches: Iterable[list[Example]], workers: Workers | None = None
+) -> Iterator[Batch]:
     """Collate ahead of the device, in worker processes if there are any. The order is kept."""
-    for _, [batch] in collate_ahead(task, ((None, [examples]) for examples in batches), accelerator.device):
+    jobs = ((None, [examples]) for examples in batches)
+    for _, [batch] in workers.collate(jobs) if workers else collate_ahead(task, jobs, accelerator.device):
         yield batch

@@ -50,7 +50,7 @@ class Batch:
         return self.tensors[name]
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: value.to(device, non_blocking=True) for name, value in self.tensors.items()}
+        moved = {name: to_device(value, device) for name, value in self.tensors.items()}
         sent = {name: (self[name], now, now._version) for name, now in moved.items() if now is not self[name]}
         return Batch(self.examples, moved, self._sent | sent, self.is_filler)
 
@@ -61,6 +61,11 @@ class Batch:
 
     def pin_memory(self) -> "Batch":
         return Batch(self.examples, {name: value.pin_memory() for name, value in self.tensors.items()})
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device; but Apple's would read the tensor later, when it may have been freed."""
+    return tensor.to(device, non_blocking=torch.device(device).type != "mps")
 
 
 def pad(rows: list[list[int]], value: int, left: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,32 +27,58 @@ STOP_SIGNALS = [
 Job = tuple[Any, list[list[Example]]]  # A note, which is handed back as it is, and the examples of some batches.
 
 
+class Workers:
+    """Loader processes for one task. They start at their first use and serve until `close`, as starting is slow."""
+
+    def __init__(self, task: Encoder, device: torch.device) -> None:
+        count = 2 * (device.type != "cpu") if task.config.data.workers is None else task.config.data.workers
+        self._jobs = _Jobs()
+        self._loader = DataLoader(
+            _Collated(task),
+            sampler=self._jobs,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=count,
+            persistent_workers=count > 0,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=partial(outlive_stop_signals, leaving_flag(os.getpid())) if count else None,
+            generator=torch.Generator(),  # Leave the global generator alone.
+        )
+
+    def collate(self, jobs: Iterable[Job]) -> Iterator[tuple[Any, list[Batch]]]:
+        """The order is kept, for errors too: however far ahead one is met, all that came before it is yielded first."""
+        self._jobs.pending, self._jobs.failure = jobs, None
+        for result in self._loader:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+        if self._jobs.failure:
+            raise self._jobs.failure
+
+    def close(self) -> None:
+        running: Any = self._loader._iterator
+        self._loader._iterator = None
+        if running is not None:
+            running._shutdown_workers()  # torch itself would wait until no traceback refers to them.
+
+
 def collate_ahead(task: Encoder, jobs: Iterable[Job], device: torch.device) -> Iterator[tuple[Any, list[Batch]]]:
-    """The order is kept, for errors too: however far ahead one is met, all that came before it is yielded first."""
-    failures: list[Exception] = []
+    """With workers that serve these jobs alone."""
+    with closing(Workers(task, device)) as workers:
+        yield from workers.collate(jobs)
 
-    def until_failure() -> Iterator[Job]:
+
+class _Jobs:
+    """What the loader draws from. An error ends it, and is kept for later."""
+
+    pending: Iterable[Job] = ()
+    failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[Job]:
         try:
-            yield from jobs
+            yield from self.pending
         except Exception as error:
-            failures.append(error)
-
-    workers = 2 * (device.type != "cpu") if task.config.data.workers is None else task.config.data.workers
-    for result in DataLoader(
-        _Collated(task),
-        sampler=until_failure(),
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=partial(outlive_stop_signals, leaving_flag(os.getpid())) if workers else None,
-        generator=torch.Generator(),  # Leave the global generator alone.
-    ):
-        if isinstance(result, UserError):
-            raise result
-        yield result
-    if failures:
-        raise failures[0]
+            self.failure = error
 
 
 def _unchanged(value: Any) -> Any:

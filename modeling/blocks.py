@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loading.examples import to_device
+
 
 class Blocks:
     def __init__(self, slots: Tensor, origins: Tensor, size: int, device: torch.device) -> None:
@@ -19,7 +21,7 @@ class Blocks:
         keys = [torch.cat([slots[rows[block[0]], : positions[block[0]]], block]) for block in blocks]
         self.size, self.key_counts = size, [len(own) for own in keys]
         self.keys, self.slots, self.rows, self.positions = (
-            tensor.to(device, non_blocking=True) for tensor in (torch.cat(keys), slots, rows, positions)
+            to_device(tensor, device) for tensor in (torch.cat(keys), slots, rows, positions)
         )
         self._prepared: dict[int, tuple[Tensor, list[Tensor]]] = {}
 

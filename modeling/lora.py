@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from modeling.quantized import dequantize, is_quantized, save_base_config
 from modeling.weights import is_added, is_new, mark_as_new, own_tensors, restore
 
 _BASE_HASHES = "base_weights_config.json"
+# Their fused kernel reads out_proj's weight past any adapter, so peft refuses one there.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def has_adapter(model: Any) -> bool:
@@ -46,14 +49,30 @@ def add_lora(model: Any, lora: Lora, task_type: str | None, train_embeddings: bo
         if own != wanted or lora.target_modules:
             say(f"Note: model.name is an adapter, so it keeps its own layers and settings, {own}.")
     else:
+        excluded = [] if lora.target_modules else _unfit_layers(model)
         if task_type == "TOKEN_CLS":  # peft trains this head whole, and would then fail to adapt it too.
-            wanted["exclude_modules"] = "classifier|score"
+            excluded += ["classifier", "score"]
+        if excluded:
+            wanted["exclude_modules"] = "|".join(map(re.escape, excluded))
         settings = peft.LoraConfig(**wanted, target_modules=lora.target_modules or "all-linear", task_type=task_type)
         try:
             model = peft.get_peft_model(model, settings)
         except ValueError as error:
             raise UserError(f"model.lora.target_modules: {brief(error)}") from None
     return make_trainable(model, train_embeddings)
+
+
+def _unfit_layers(model: Any) -> list[str]:
+    """The linear layers that "every linear layer" must leave out, as an adapter on them would not work."""
+    # Routers built on a linear layer also choose the experts, and return more than a product.
+    names = [name for name, layer in model.named_modules() if _is_linear(layer) and "Router" in type(layer).__name__]
+    if model.config.model_type in _MAMBAS:
+        names += [name for name, _ in model.named_modules() if name.endswith(".out_proj")]
+    return names
+
+
+def _is_linear(layer: Any) -> bool:
+    return isinstance(layer, torch.nn.Linear)
 
 
 def make_trainable(model: Any, train_embeddings: bool) -> Any:

@@ -105,16 +105,26 @@ class Packed:
         if self.blocks:
             return self.blocks.attend(query, key, value, mask, **arguments)
         query, key, value = (_as_rows(states, self.slots) for states in (query, key, value))
-        if _lacks_grouped_kernel(query) and (groups := query.shape[1] // key.shape[1]) > 1:
-            key, value = (states.repeat_interleave(groups, 1) for states in (key, value))
-            module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # One that has no groups.
-        output, _ = _sdpa(module, query, key, value, mask if mask.shape[-1] > 1 else None, **arguments)
+        output, _ = _lean_sdpa(module, query, key, value, mask if mask.shape[-1] > 1 else None, **arguments)
         return output.flatten(0, 1).index_select(0, self.origins)[None]
 
 
+def _lean_sdpa(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **arguments: Any
+) -> tuple[Tensor, None]:
+    """transformers' sdpa. Given no mask, that leaves key heads grouped, even where only the quadratic kernel can."""
+    groups = getattr(module, "num_key_value_groups", 1)
+    if groups > 1 and attention_mask is None and _lacks_grouped_kernel(query):
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # One that has no groups.
+    return _sdpa(module, query, key, value, attention_mask, *more, **arguments)
+
+
 def _lacks_grouped_kernel(query: Tensor) -> bool:
-    """Only flash attention takes grouped key heads. Without it they get the kernel whose memory is quadratic."""
-    return query.is_cuda and (query.dtype == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8)
+    """Only flash attention takes grouped key heads, and it needs half precision and a card from Ampere on."""
+    if not query.is_cuda:
+        return False
+    return compute_dtype(query) == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8
 
 
 def _as_rows(states: Tensor, slots: Tensor) -> Tensor:
@@ -229,7 +239,7 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, layout: Any = None, **arguments: Any
 ) -> tuple[Tensor, None]:
     if layout is None:  # An ordinary call of the model works as before.
-        return _sdpa(module, query, key, value, attention_mask, **arguments)
+        return _lean_sdpa(module, query, key, value, attention_mask, **arguments)
     if more := [name for name, given in arguments.items() if torch.is_tensor(given) and name != "position_ids"]:
         raise ValueError(f"Packed attention would ignore {more}.")
     # Under autocast, rotary keys and queries are fp32. Cast now, they are laid out and kept at half the size.
@@ -241,5 +251,6 @@ def _mask(**arguments: Any) -> Tensor | None:
     return (layout.make_mask if (layout := _LAYOUT.get()) else _sdpa_mask)(**arguments)
 
 
+AttentionInterface.register("sdpa", _lean_sdpa)  # For models that are not packed.
 AttentionInterface.register("packed_rows", _attention)
 AttentionMaskInterface.register("packed_rows", _mask)

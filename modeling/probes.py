@@ -2,19 +2,22 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
+from console import say
 from errors import UserError, brief
+from modeling._exact import in_fp32
+from modeling.head import compute_dtype
 
 BUILT_OTHERWISE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError, AssertionError)
-_HALF = (torch.float16, torch.bfloat16)
+_IN_FP32, _IN_HALF = 3e-4, 3e-2  # The errors that rounding explains, as shares of the logits' size.
+_TOLERANCE = ContextVar("tolerance", default=_IN_FP32)  # `probing` sets it.
 _TEXT = """when the old ferry left port at dawn, seven sailors counted every crate of salt and tea, while a grey cat
 slept under their map; nobody knew why it rained so hard on such quiet water, or how far north home still was"""
 
@@ -31,49 +34,104 @@ def passes(check: Callable[[int], bool]) -> bool:
     return any(check(seed) for seed in range(3))
 
 
+def attempt(function: Callable[[], Tensor]) -> Tensor | None:
+    """Its result, or None if this model is not built for it. A lack of memory says nothing about the model."""
+    try:
+        return function()
+    except torch.OutOfMemoryError:
+        raise
+    except BUILT_OTHERWISE:
+        return None
+
+
+def tolerance() -> float:
+    """The relative error that rounding explains, under the conditions that `probing` has set."""
+    return _TOLERANCE.get()
+
+
 def reproduces(shortcut: Callable[[], Tensor], own: Tensor, dtype: torch.dtype = torch.float32) -> bool:
     """Whether a faster way to compute logits works for this model, and gives the model's own at every position."""
-    try:
-        ours = shortcut()
-    except BUILT_OTHERWISE:
+    ours = attempt(shortcut)
+    if ours is None or ours.shape != own.shape:
         return False
-    if ours.shape != own.shape:
-        return False
+    allowed = tolerance() if dtype == torch.float32 else max(tolerance(), _IN_HALF)
+    return bool(_errors(ours, own).max() <= allowed)
+
+
+def _errors(ours: Tensor, own: Tensor) -> Tensor:
+    """At each position, as a share of the logits' usual size."""
     ours, own = (logits.float().where(~(logits < -1e4), 0) for logits in (ours, own))  # Tokens that are masked out.
     # What all of a vocabulary's logits have in common can be large, and would hide an error.
-    size = (own - own.mean(-1, keepdim=True) if own.shape[-1] > 100 else own).norm(dim=-1).mean()
-    return bool((ours - own).norm(dim=-1).max() <= (3e-4 if dtype == torch.float32 else 3e-2) * size)
+    centred = own - own.mean(-1, keepdim=True) if own.shape[-1] > 100 else own
+    size = centred.norm(dim=-1).mean().clamp(min=1e-30)
+    return (ours - own).norm(dim=-1) / size
 
 
 @contextmanager
-def probing(model: Any) -> Iterator[None]:
-    """Everything runs in fp32, as half precision's rounding is as large as some faults. Windows are made short, so
-    that a few tokens reach past them."""
+def probing(model: Any, inputs: dict[str, Tensor] | None = None) -> Iterator[None]:
+    """The conditions of every check, such that a failure is the model's or the shortcut's, and never the check's own.
+
+    The model keeps the kernels that it will run with. It computes in fp32 if it can, as half precision's rounding is
+    as large as some faults; if not, as with FlashAttention, it computes as in the run. Either way, how far rounding
+    moves its logits is measured on `inputs`, and sets the tolerance.
+    """
+    with ExitStack() as conditions:
+        conditions.enter_context(_short_windows(model))
+        own = _logits_in_fp32(model, inputs) if inputs else None
+        if inputs and own is None:
+            own = own_logits(model, **inputs)
+            rounding = torch.finfo(compute_dtype(next(model.parameters()))).eps
+        else:
+            conditions.enter_context(in_fp32(model))
+            rounding = 1e-6  # Of a long sum. It shows up kernels that round to half precision inside.
+        if inputs and own is not None:
+            allowed = _measure_tolerance(model, inputs, own, rounding)
+            conditions.callback(_TOLERANCE.reset, _TOLERANCE.set(allowed))
+        yield
+
+
+@contextmanager
+def _short_windows(model: Any) -> Iterator[None]:
+    """So that a few tokens reach past them."""
     text = model.config.get_text_config(decoder=True)
     window = vars(text).get("sliding_window")
-    has_half_weights = any(parameter.dtype in _HALF for parameter in model.parameters())
     try:
         if isinstance(window, int) and window > 9:
             text.sliding_window = 9
-        with torch.autocast(model.device.type, enabled=False), _InFp32() if has_half_weights else nullcontext():
-            yield
+        yield
     finally:
         if window:
             text.sliding_window = window
 
 
-class _InFp32(TorchFunctionMode):
-    """Each operation gets its inputs in fp32, so only one weight at a time is ever copied."""
+def _logits_in_fp32(model: Any, inputs: dict[str, Tensor]) -> Tensor | None:
+    try:
+        with in_fp32(model):
+            return own_logits(model, **inputs)
+    except Exception:  # A kernel refuses in its own way. If fp32 is not the cause, the error comes again without it.
+        return None
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            if isinstance(value, torch.dtype):
-                return torch.float32 if value in _HALF else value
-            return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value
 
-        if function.__name__ == "__get__":  # An attribute, such as a weight's shape.
-            return function(*args)
-        return function(*tree_map(widen, args), **tree_map(widen, kwargs or {}))
+def _measure_tolerance(model: Any, inputs: dict[str, Tensor], own: Tensor, rounding: float) -> float:
+    """A few times what the logits move by when the embeddings are rounded another way."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(module: Any, arguments: Any, output: Any) -> Any:
+        if not (torch.is_tensor(output) and output.is_floating_point()):
+            return output
+        signs = torch.randn(output.shape, generator=generator).sign().to(output)
+        return output + output * signs * rounding
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(nudge))
+        moved = _errors(own_logits(model, **inputs), own)
+    # Not the largest: that may be a token that went to another expert, which `passes` allows for.
+    allowed = 4 * moved.flatten().quantile(0.75).item()
+    if allowed > 10 * _IN_FP32:
+        say(f"Note: {type(model).__name__} rounds too much for exact start-up checks. They allow for {allowed:.1%}.")
+    return allowed if allowed > _IN_FP32 else _IN_FP32
 
 
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
@@ -82,15 +140,19 @@ def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def own_logits(model: Any, **inputs: Any) -> Tensor:
+    name = type(model).__name__
     try:
-        return _logits(model, inputs)
+        logits = _logits(model, inputs)
     except torch.OutOfMemoryError:
         raise
     except BUILT_OTHERWISE as error:
         raise UserError(
-            f"{type(model).__name__} gives no logits for {' and '.join(inputs)} alone ({brief(error)}). "
-            "It needs a task of its own: see docs/extending.md."
+            f"{name} gives no logits for {' and '.join(inputs)}: {brief(error)}\nCheck precision and model.kwargs. "
+            "A model that needs other inputs needs a task of its own: see docs/extending.md."
         ) from None
+    if logits.isnan().any():
+        raise UserError(f"{name} gives NaN for ordinary text. Its weights are damaged, or overflow in this precision.")
+    return logits
 
 
 def ignores_padding(model: Any, batch_of: Callable[[int], dict[str, Tensor]]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling.probes import BUILT_OTHERWISE
+from modeling.probes import BUILT_OTHERWISE, tolerance
 
 
 def wants_router_loss(model: Any) -> bool:
@@ -23,9 +23,11 @@ def router_weight(model: Any, ids: Tensor) -> float | None:
         slots = torch.arange(ids.numel(), device=ids.device)[None]
         weight = model.config.get_text_config(decoder=True).router_aux_loss_coef
         ours = weight * router_losses(model, routers, slots, torch.ones_like(ids))[0]
+    except torch.OutOfMemoryError:
+        raise
     except BUILT_OTHERWISE:
         return None
-    return weight if abs(own - plain - ours) <= 1e-3 * ours + 3e-7 * own else None
+    return weight if abs(own - plain - ours) <= max(1e-3, tolerance()) * ours + 3e-7 * own else None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from errors import UserError
+from loading.examples import to_device
 from modeling.head import Head, map_logits, sum_by_example
 from modeling.transfers import read
 
@@ -101,7 +102,7 @@ class Scores:
             if torch.is_tensor(value) or all(isinstance(number, Real) for number in numbers):
                 terms[name] = torch.as_tensor(value)
         sums = {name: value.detach().float().sum() for name, value in terms.items()}
-        return {name: value.to(self.loss.device, non_blocking=True) for name, value in sums.items()}
+        return {name: to_device(value, self.loss.device) for name, value in sums.items()}
 
     def by_example(self) -> list[dict[str, Any]]:
         """Plain values for each example: the fields of its Record."""

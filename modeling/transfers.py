@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loading.examples import to_device
+
 
 def send(values: Any, device: torch.device) -> Tensor:
     """A list or an array, on the device, without waiting for it."""
-    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.asarray(values)), device)
 
 
 def read(*tensors: Tensor) -> list[Tensor]:

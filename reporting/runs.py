@@ -14,7 +14,7 @@ from loading.sources import open_sources
 from metrics.results import flat_name
 from metrics.scoreboard import Scoreboard
 from saving.files import check_format, read_json_lines
-from saving.log import is_log_line
+from saving.log import is_log_line, restore_counts, restore_scores
 
 _IN_EVERY_LINE = {"index", "hash", "loss", "tokens", "counts"}
 
@@ -33,6 +33,7 @@ class Run:
         self.log = list(read_json_lines(path / "metrics.jsonl"))
         if number := next((number for number, line in enumerate(self.log, 1) if not is_log_line(line)), None):
             raise UserError(f"{path / 'metrics.jsonl'}, line {number} is damaged. Mend or delete that line.")
+        self.log = [restore_scores(line) for line in self.log]
         self._rows: dict[tuple[str, int], int] = {}
         self.steps: dict[str, list[int]] = {}  # The evaluated steps of each set.
         for line in self.log:
@@ -49,7 +50,7 @@ class Run:
         for number, line in enumerate(read_json_lines(file, remedy), 1):
             if not (isinstance(line, dict) and line.keys() >= _IN_EVERY_LINE):
                 raise UserError(f"{file}, line {number} is damaged. {remedy}")
-            yield line
+            yield restore_counts(line)
         if number != (rows := self._rows.get((set_name, step), number)):
             raise UserError(f"{file} is damaged: it has {number} lines for {rows} rows. {remedy}")
 

@@ -58,10 +58,12 @@ def budgets_for(model: Any, memory: int, half: bool, trains: bool, shares: int =
     free = _USABLE * memory - held - logits
     kept: float = activation_bytes(model, value_bytes)
     passing = 2 * kept / layers  # With no backward pass, a layer's activations go when the next has them.
+    folded = _folded_bytes(model)
+    free -= 2 * folded / layers  # Those of the layer at hand, and their gradient.
     if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
-        kept = passing + 4 * layers * getattr(config, "hidden_size", 0)
+        kept, folded = passing + 4 * layers * getattr(config, "hidden_size", 0), 0
     return Budgets(
-        _rounded(free / kept, _MOST),
+        _rounded((free - folded) / kept, _MOST),
         _rounded(free / passing, _MOST),
         _rounded(free / (passing + 2 * cache_bytes(config, value_bytes)), _MOST_GENERATING),  # Samples copy the cache.
     )
@@ -73,15 +75,20 @@ def _bytes_held(parameter: Any, half: bool, trains: bool) -> int:
     return parameter.numel() * (parameter.element_size() + copies)
 
 
+def _folded_bytes(model: Any) -> int:
+    """peft adds an adapter on experts to a copy of their weights, which is kept for the backward pass."""
+    return sum(module.get_param().nbytes for module in model.modules() if type(module).__name__ == "ParamWrapper")
+
+
 def activation_bytes(model: Any, value_bytes: int) -> int:
     """What a token leaves for the backward pass: about twice the inputs and outputs of every matrix that it meets."""
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     tables |= set(head.parameters()) if head is not None else set()
     experts = getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", None) or 2
-    shapes = [
-        true_shape(parameter) for parameter in model.parameters() if parameter.ndim > 1 and parameter not in tables
-    ]
+    # An adapter keeps the input that its frozen layer no longer needs, so it adds nothing.
+    weights = [parameter for name, parameter in model.named_parameters() if "lora_" not in name]
+    shapes = [true_shape(weight) for weight in weights if weight.ndim > 1 and weight not in tables]
     widths = sum(sum(shape[1:]) * experts if len(shape) == 3 else sum(shape[:2]) for shape in shapes)
     return max(2 * value_bytes * widths, 1)
 

@@ -13,6 +13,7 @@ from modeling.origins import base_of
 from modeling.quantized import will_be_quantized
 from running.budgets import least_memory
 from running.optimizer import make_optimizer
+from running.processes import working_dtype
 from tasks.base import Task
 
 
@@ -29,7 +30,7 @@ def check_capacity(accelerator: Accelerator, task: Task, trains: bool) -> None:
         empty = task.model_class(config.model).from_config(copy.deepcopy(task.model_config), trust_remote_code=False)
         count = sum(parameter.numel() for parameter in empty.parameters())
         state = 8 * (type(make_optimizer(empty, config.train)) is torch.optim.AdamW)
-    half = 2 if accelerator.mixed_precision == "bf16" else 4
+    half = working_dtype(accelerator).itemsize
     has_adapter, is_quantized = config.model.lora or base_of(config.model), will_be_quantized(config.model)
     may_freeze = not type(task).load_model.__module__.startswith("tasks.")
     weight = 0.5 if is_quantized else half if has_adapter or (config.train.shard and not trains) else 4

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from errors import UserError
 from imports import moved
+from modeling._kernels import check_kernels, uses_kernels
 from modeling.half import autocast_experts, forget_casts
 from modeling.lora import has_adapter
 from modeling.quantized import NEEDS_LORA, is_quantized
@@ -20,6 +21,7 @@ from modeling.weights import is_new
 from running.budgets import default_budgets
 from running.capacity import check_capacity
 from running.compiling import compile_layers as compile_layers
+from running.processes import working_dtype
 from running.sharding import Sharded, check_sharding, gathered
 from tasks.base import Task
 
@@ -36,14 +38,17 @@ def seed_everything(*numbers: int) -> None:
 
 
 def load_model(accelerator: Accelerator, task: Task, trains: bool | None = None) -> Any:
-    config, half = task.config, accelerator.mixed_precision == "bf16"
+    config, dtype = task.config, working_dtype(accelerator)
     task.trains = task.trains if trains is None else trains
     check_capacity(accelerator, task, task.trains)
     if config.train.shard:
-        model, stored = _load_narrow(accelerator, task, torch.bfloat16 if half else torch.float32)
+        model, stored = _load_narrow(accelerator, task, dtype)
     else:
-        model = _load(task, torch.bfloat16 if half and accelerator.device.type != "cpu" else torch.float32)
+        model = _load(task, torch.float32 if accelerator.device.type == "cpu" else dtype)
     model.to(accelerator.device)
+    if uses_kernels(model):
+        with torch.no_grad(), accelerator.autocast():
+            check_kernels(model, task.probe(model))
     with evaluating(accelerator, model, task):
         pass  # Entering it runs the task's start-up checks, before anything is written.
     if config.train.shard and task.trains:

@@ -20,7 +20,8 @@ def make_optimizer(model: Any, options: Train) -> torch.optim.Optimizer:
         {"params": [parameter for name, parameter in trained if decays[name]], "weight_decay": options.weight_decay},
         {"params": [parameter for name, parameter in trained if not decays[name]], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=options.lr, fused=True)
+    on_apple = any(parameter.device.type == "mps" for _, parameter in trained)  # Its fused step ignores an overflow.
+    return torch.optim.AdamW(groups, lr=options.lr, fused=not on_apple)
 
 
 def note_peak_rates(optimizer: Any, model: Any, peak_lr_of: Callable[[str], float | None]) -> None:

@@ -32,6 +32,11 @@ def accelerator_options(precision: str) -> dict[str, Any]:
     return {"cpu": on_cpu, "mixed_precision": _mixed_precision(precision, on_cpu), "kwargs_handlers": [patient]}
 
 
+def working_dtype(accelerator: Accelerator) -> torch.dtype:
+    """The type that matrices are multiplied in."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision, torch.float32)
+
+
 def ddp_options() -> DistributedDataParallelKwargs:
     return DistributedDataParallelKwargs(
         # Any batch or loss may leave part of the model unused. This also keeps DDP from regrouping the gradients

@@ -1,5 +1,6 @@
 """Files and folders that are complete or absent, even after a kill or a full disk."""
 
+import functools
 import json
 import os
 import shutil
@@ -119,7 +120,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_line(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=lambda number: number.item()) + "\n"  # NumPy's numbers too.
+    """JSON has no NaN or infinity, so they are written as null."""
+    write = functools.partial(
+        json.dumps, ensure_ascii=False, default=lambda number: number.item()
+    )  # NumPy's numbers too.
+    try:
+        return write(value, allow_nan=False) + "\n"
+    except ValueError:
+        return write(json.loads(write(value), parse_constant=lambda _: None)) + "\n"
 
 
 @contextmanager

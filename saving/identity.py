@@ -28,7 +28,7 @@ from tasks.base import Task
 # These change how a run is carried out, or how far, but not which run it is. Data is compared by content.
 FREE_KEYS = (
     *("output_dir", "threads", "fast_cpu_matmul", "trackers", "report"),
-    *("model.lora.merge", "model.kwargs.attn_implementation"),
+    *("model.lora.merge", "model.kwargs.attn_implementation", "model.kwargs.use_kernels"),
     *("data.train", "data.eval", "data.workers", "data.bad_rows"),
     *("train.epochs", "train.max_steps", "train.max_batch_tokens", "train.shard"),
     *("train.gradient_checkpointing", "train.compile", "train.log_every", "eval.every", "eval.max_batch_tokens"),

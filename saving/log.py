@@ -1,6 +1,7 @@
 """metrics.jsonl: append to it, and cut it back to a checkpoint, mending what is damaged."""
 
 import json
+import math
 import os
 import shutil
 from contextlib import suppress
@@ -33,6 +34,26 @@ def is_log_line(line: Any) -> bool:
     )
 
 
+def restore_scores(line: dict[str, Any]) -> dict[str, Any]:
+    """A line of the log, with NaN again where it was written as null."""
+    return {key: math.nan if value is None else value for key, value in line.items()}
+
+
+def restore_counts(line: dict[str, Any]) -> dict[str, Any]:
+    """The same for a line of predictions. Elsewhere in it, null may be the user's own."""
+    if line["loss"] is None or any(None in counted.values() for counted in line["counts"].values()):
+        return line | {key: _nan_for_null(line[key]) for key in ("loss", "values", "counts") if key in line}
+    return line
+
+
+def _nan_for_null(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _nan_for_null(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_nan_for_null(part) for part in value]
+    return math.nan if value is None else value
+
+
 def cut_back(log: Path, step: int, evaluated_step: int, predictions: list[Path], config: Config) -> None:
     """Forget what was logged after a checkpoint, as those steps will be done again."""
     texts = log.read_bytes().split(b"\n")[:-1] if log.exists() else []  # A kill may have cut the last one short.
@@ -63,6 +84,6 @@ def cut_back(log: Path, step: int, evaluated_step: int, predictions: list[Path],
 
 def _score_again(file: Path, config: Config) -> list[dict[str, Any]]:
     scoreboard = Scoreboard(config, file.parent.name)
-    for line in read_json_lines(file):
+    for line in map(restore_counts, read_json_lines(file)):
         scoreboard.add_counted(line.get("group", {}), line["counts"])
     return scoreboard.result().lines(int(file.stem.removeprefix("step-")))

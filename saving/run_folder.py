@@ -18,12 +18,14 @@ from errors import UserError
 from gather import failing_together
 from loading.sets import ExampleSet
 from metrics.results import EvalResult, show_evaluation
+from modeling._kernels import describe_kernels, uses_kernels
 from modeling.lora import has_adapter, merge_adapter
 from modeling.origins import find_file, weight_files
 from own_code import changed_code
 from running.meter import card_name, peak_memory_gb
 from running.progress import is_due
 from running.sharding import all_have_failed, mapped_whole, sharded
+from saving._shared_disk import check_shared_disk
 from saving.checkpoints import (
     State,
     check_weights,
@@ -99,6 +101,8 @@ class RunFolder:
             self.earlier = self._find_earlier()  # Again, now that nobody else can change it.
         [with_towers] = broadcast_object_list([(self.earlier or self.run)["with_towers"]])
         self.task.with_towers = self.run["with_towers"] = with_towers
+        if self.config.train.shard and self.run["total_steps"]:
+            check_shared_disk(self.accelerator, self.path)
 
     def start(self, model: Any) -> State:
         """Resume from the newest whole checkpoint, if there is one."""
@@ -113,7 +117,7 @@ class RunFolder:
             say(f"Resuming from {checkpoint}.")
         if self.writes:  # Only now, when the checkpoint is known to fit.
             self._roll_back(state)
-            self._begin(state, resumed=bool(checkpoint))
+            self._begin(model, state, resumed=bool(checkpoint))
         return state
 
     def _find_start(self) -> tuple[Path | None, State]:
@@ -144,7 +148,7 @@ class RunFolder:
         for file in set(predictions) - set(kept):
             file.unlink()
 
-    def _begin(self, state: State, resumed: bool) -> None:
+    def _begin(self, model: Any, state: State, resumed: bool) -> None:
         accelerator, earlier, run = self.accelerator, self.earlier or {}, self.run
         if earlier and (old := earlier["total_steps"]) < (new := run["total_steps"]):
             say(
@@ -159,6 +163,8 @@ class RunFolder:
                     "on under the new code, and run.json records that. Scores from before still compete for best/. "
                     "--overwrite would start afresh.")  # fmt: skip
         run["machine"] = describe_machine(accelerator.device, accelerator.num_processes, accelerator.mixed_precision)
+        if uses_kernels(model):
+            run["machine"]["kernels"] = describe_kernels(model)
         run |= {"trackers": earlier.get("trackers", {}), "files": earlier.get("files", run["files"])}
         run["checkpointed"] = state.step > 0
         run["lists_bad_rows"] = run["lists_bad_rows"] or earlier.get("lists_bad_rows", False)

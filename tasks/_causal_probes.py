@@ -14,7 +14,7 @@ from loading.examples import Batch, pad_inputs
 from modeling.generation import Advance
 from modeling.head import Head
 from modeling.packing import Continuation, pack, run_packed
-from modeling.probes import BUILT_OTHERWISE, own_logits, passes, probe_rows, reproduces
+from modeling.probes import attempt, own_logits, passes, probe_rows, reproduces
 
 _STEPS = 2  # The last tokens of two rows are generated one at a time.
 
@@ -57,12 +57,9 @@ class Probes:
         row = self.rows[0][2]
 
         def is_changed_by(position: int) -> bool:
-            inputs = pad_inputs([row], 0) | {"position_ids": [[*range(len(row) - 1), position]]}
-            try:
-                logits = self.model(**{k: torch.as_tensor(v).to(self.model.device) for k, v in inputs.items()}).logits
-            except BUILT_OTHERWISE:
-                return False
-            return not reproduces(lambda: logits[0, -len(row) : -1], self._own(row)[:-1])
+            inputs = pad_inputs([row], 0) | {"position_ids": torch.tensor([[*range(len(row) - 1), position]])}
+            logits = attempt(lambda: self.model(**Batch([], inputs).to(self.model.device).tensors).logits)
+            return logits is not None and not reproduces(lambda: logits[0, -len(row) : -1], self._own(row)[:-1])
 
         if "position_ids" not in inspect.signature(self.model.forward).parameters or longest <= len(row):
             return math.inf

@@ -122,16 +122,18 @@ class LabelledTask(Task):
             "Mend the row, rename it in the source's `map`, or list your labels in model.labels to train a new head."
         )
 
+    def probe(self, model: Any) -> dict[str, Tensor]:
+        return {name: tensor[:1] for name, tensor in self._probe_batch(0).items()}
+
+    def _probe_batch(self, seed: int) -> dict[str, Tensor]:
+        texts = map(self.tokenizer.decode, probe_rows(self.tokenizer, seed, self.max_length))
+        rows = [self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"] for text in texts]
+        return pad_inputs(rows, self.pad_id)
+
     def prepare(self, model: Any) -> None:
         super().prepare(model)
-
-        def batch_of(seed: int) -> dict[str, Tensor]:
-            texts = map(self.tokenizer.decode, probe_rows(self.tokenizer, seed, self.max_length))
-            rows = [self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"] for text in texts]
-            return pad_inputs(rows, self.pad_id)
-
-        with probing(model):
-            self.runs_alone = not ignores_padding(model, batch_of)
+        with probing(model, self.probe(model)):
+            self.runs_alone = not ignores_padding(model, self._probe_batch)
         if self.runs_alone:
             say(f"Note: in {type(model).__name__}, padding would change a row's result, so rows run one at a time.")
 

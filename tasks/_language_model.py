@@ -38,10 +38,6 @@ class LanguageModelTask(Task):
         self._for_others: WeakKeyDictionary[Any, Self] = WeakKeyDictionary()
 
     @abstractmethod
-    def probe(self, model: Any) -> dict[str, Tensor]:
-        """Model inputs of a few tokens."""
-
-    @abstractmethod
     def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         """What the model would hand to its output layer."""
 
@@ -84,7 +80,7 @@ class LanguageModelTask(Task):
     def prepare(self, model: Any) -> None:
         super().prepare(model)
         model = without_lora_wrapper(model)
-        with probing(model):
+        with probing(model, self.probe(model)):
             self.find_fast_paths(model)
         # Written into the generation config, so that the saved model stops in plain transformers too.
         settings = model.generation_config
@@ -110,8 +106,8 @@ class LanguageModelTask(Task):
         if model not in self._for_others:
             twin, modes = copy.copy(self), {module: module.training for module in model.modules()}
             twin.prepared_model = None
-            with torch.no_grad(), probing(model):
-                twin.find_fast_paths(model.eval())
+            with torch.no_grad(), probing(model.eval(), self.probe(model)):
+                twin.find_fast_paths(model)
             for module, training in modes.items():
                 module.training = training
             self._for_others[model] = twin

@@ -17,7 +17,7 @@ from config import Config, Model
 from console import say
 from errors import UserError
 from loading.columns import Fields
-from loading.examples import Batch, Example
+from loading.examples import Batch, Example, pad_inputs
 from loading.rows import digest
 from loading.sources import RowSource
 from metrics import find_metrics
@@ -34,6 +34,7 @@ from modeling.pretrained import (
     load_weights,
     position_limit,
 )
+from modeling.probes import probe_rows
 from modeling.quantized import is_quantized, will_be_quantized
 from modeling.scores import Scores as Scores
 from modeling.weights import ADDED, added_parameters
@@ -105,6 +106,11 @@ class Task(ABC):
     def prepare(self, model: Any) -> None:
         """Called once before a model is scored, when it is on its device."""
         self.prepared_model = model
+
+    def probe(self, model: Any) -> dict[str, Tensor]:
+        """Model inputs of a few tokens, for the start-up checks."""
+        rows = [probe_rows(self.tokenizer, seed, self.position_limit)[0] for seed in range(2)]
+        return pad_inputs(rows, self.pad_id)
 
     def peak_lr_of(self, parameter_name: str) -> float | None:
         """A learning rate of the parameter's own, which follows the same schedule. None: train.lr."""

@@ -18,7 +18,7 @@ from errors import UserError
 from loading.choices import read_choices
 from loading.columns import EMPTY_PROMPT, Fields, find_value
 from loading.conversations import Message, read_conversation, read_tools, split_thought
-from loading.examples import Batch, Example, pad_inputs
+from loading.examples import Batch, Example, pad_inputs, to_device
 from metrics.text import CALL_MARK
 from modeling.chat import Chat, Tokens
 from modeling.generation import Advance, Generated, cache_argument
@@ -261,7 +261,7 @@ class CausalLM(LanguageModelTask):
 
     def prompt_inputs(self, model: Any, batch: Batch, scores: Scores, rows: list[int]) -> dict[str, Any]:
         inputs = pad_inputs([batch.examples[row].prompt or [] for row in rows], self.pad_id, left=True)
-        return {name: tensor.to(model.device, non_blocking=True) for name, tensor in inputs.items()}
+        return {name: to_device(tensor, model.device) for name, tensor in inputs.items()}
 
     def start_padded(self, model: Any, prompts: dict[str, Any]) -> tuple[Tensor, Advance]:
         """For a model that cannot be packed: prompts padded on the left, and transformers' own cache."""
@@ -291,9 +291,6 @@ class CausalLM(LanguageModelTask):
     def end_of_turn_ids(self) -> list[int]:
         return self.tokenizer.convert_tokens_to_ids(self.chat.stop_tokens())
 
-    def probe(self, model: Any) -> dict[str, Tensor]:
-        return pad_inputs([[5, 6, 7, 8], [5, 6, 9, 10]], self.pad_id)
-
     def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         return model.base_model(**inputs).last_hidden_state
 
@@ -322,7 +319,9 @@ class CausalLM(LanguageModelTask):
             say(f"Note: in {name}, {rows} would affect each other in a batch, so they run one at a time.")
         elif self.may_pack and not self.packed:
             slower = "" if self.decodes_padded else ", and generates one row at a time"
-            say(f"Note: {name} cannot be packed. It runs padded batches{slower}.")
+            attention = model.config.get_text_config(decoder=True)._attn_implementation
+            cause = "" if attention == "sdpa" else f" with {attention} attention"
+            say(f"Note: {name} cannot be packed{cause}. It runs padded batches{slower}.")
 
 
 def _widest(batch: Batch) -> int:

@@ -146,7 +146,7 @@ def build(kind, family, folder, **changes):
             parameter.data += torch.randn_like(parameter) * (0.7 / max([32, *parameter.shape[-1:]]) ** 0.5)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    model, found = auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, found = auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, use_kernels=False)
     assert not found["missing_keys"], "It does not load what it has saved."
     return model.eval(), tokenizer
 

@@ -6,6 +6,7 @@ would give them. test_launcher.py uses the launcher itself.
 
 import json
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import re
@@ -30,6 +31,7 @@ from tasks import load_task
 ROOT = Path(__file__).parent.parent
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preload"])
+multiprocessing.util.get_temp_dir()  # Ranks inherit it. One under a test's folder would be too long for a socket.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 
 

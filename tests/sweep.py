@@ -9,25 +9,45 @@ from pathlib import Path
 
 sys.path.append(str(ROOT := Path(__file__).parent.parent))
 
+import cards
 import families
+import families_with_lora
 import torch
 import transformers
 
 from errors import UserError, brief
 
-TITLES = {"causal": "causal_lm", "tower": "causal_lm, with a tower", "seq2seq": "seq2seq"}
-TITLES |= {"classes": "classification", "tags": "token_classification"}
+TITLES = {"causal": "causal_lm", "tower": "causal_lm, with a tower", "lora": "causal_lm, with LoRA in bf16"}
+TITLES |= {"seq2seq": "seq2seq", "classes": "classification", "tags": "token_classification"}
 
 
-def outcome(case):
+def outcome(case, check=families.check):
     try:
-        return *case, families.check(*case), ""
+        return *case, check(*case), ""
     except families.NotBuilt as error:
         return *case, "untested", brief(error, 200)
     except UserError as error:
         return *case, "refused", brief(error, 200)
     except Exception as error:
         return *case, "FAILED", f"{brief(error, 200)}\n{''.join(traceback.format_tb(error.__traceback__)[-2:])}"
+
+
+def outcome_with_lora(plain):
+    """LoRA and bf16 are no reason for a slower path, nor for a refusal."""
+    *case, expected = plain
+    kind, family, path, cause = outcome(case, families_with_lora.check)
+    if path == expected.removesuffix(", loss only"):
+        path = "as without"
+    elif path not in ("untested", "FAILED"):
+        path, cause = "FAILED", f"It is {path}, and without LoRA {expected}. {cause}"
+    return "lora", family, path, cause
+
+
+def run_all(function, cases, before=None):
+    with multiprocessing.get_context("fork").Pool(2, before, maxtasksperchild=40) as pool:
+        for kind, family, path, cause in pool.imap(function, cases):
+            print(f"{kind} {family}: {path} {cause}", flush=True)
+            yield kind, family, path
 
 
 def is_text_to_text(family):
@@ -45,15 +65,16 @@ def main(wanted):
     cases = [(kind, family) for kind, (*_, names) in families.KINDS.items() for family in names]
     cases = [(kind, family) for kind, family in cases if kind != "causal" or ("tower", family) not in cases]
     cases = [(kind, family) for kind, family in cases if kind != "seq2seq" or is_text_to_text(family)]
+    results = list(run_all(outcome, [case for case in cases if not wanted or wanted & set(case)]))
+    causal = [result for result in results if result[0] in ("causal", "tower") and result[2] != "untested"]
     found = defaultdict(list)
-    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=40) as pool:
-        for kind, family, path, cause in pool.imap(outcome, [c for c in cases if not wanted or wanted & set(c)]):
-            print(f"{kind} {family}: {path} {cause}", flush=True)
-            found[kind, path].append(family)
+    for kind, family, path in [*results, *run_all(outcome_with_lora, causal, cards.enter)]:
+        found[kind, path].append(family)
     if not wanted:
         lines = [f"From transformers {transformers.__version__}:\n\n| task | path | families |\n| --- | --- | --- |"]
         for kind, path in sorted(found, key=lambda key: (list(TITLES).index(key[0]), key[1])):
-            lines.append(f"| {TITLES[kind]} | {path} ({len(found[kind, path])}) | {', '.join(found[kind, path])} |")
+            names = "all the others above" if path == "as without" else ", ".join(found[kind, path])
+            lines.append(f"| {TITLES[kind]} | {path} ({len(found[kind, path])}) | {names} |")
         page = ROOT / "docs/models.md"
         page.write_text(page.read_text().partition("From transformers")[0] + "\n".join(lines) + "\n")
     return int(any(path == "FAILED" for _, path in found))

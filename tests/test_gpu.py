@@ -1,24 +1,22 @@
-"""The tiny model on real GPUs, against the same run on the CPU."""
+"""The tiny model on a card, against the same run on the CPU. Without a GPU, the stand-in serves."""
 
-import os
-
+import cards
 import plain
 import pytest
 import seeing
 import torch
-from harness import Launch, Results
+from cards import GPUS
 
-GPUS = torch.cuda.device_count()
-pytestmark = pytest.mark.skipif(not GPUS, reason="Needs a GPU.")
+MOST = min(GPUS, 2) or 2  # Processes.
 
 
 def on_gpus(project, processes, **keys):
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
-    Launch(["train.py", *project.flags("gpu", **keys)], processes, CUDA_VISIBLE_DEVICES=visible).wait()
-    return Results(project.folder / "gpu")
+    return cards.run(project, "gpu", processes, **keys)
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.skipif(GPUS < 2, reason="Needs NCCL."))])
+@pytest.mark.parametrize(
+    "processes", [1, pytest.param(2, marks=pytest.mark.skipif(MOST < 2, reason="Needs two GPUs."))]
+)
 def test_fp32_gives_the_run_and_the_texts_of_the_cpu(project, processes):
     project.keys |= {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 8}
     gpu, cpu = on_gpus(project, processes, precision="fp32"), project.run()
@@ -29,7 +27,7 @@ def test_fp32_gives_the_run_and_the_texts_of_the_cpu(project, processes):
 @pytest.mark.parametrize("keys", [{}, {"precision": "fp16"}, {"model__lora": {"r": 2}}], ids=["auto", "fp16", "lora"])
 def test_half_precision_stays_near_fp32_and_trains_fp32_weights(project, keys):
     project.keys |= {"train__lr": 1e-4, "eval__generate__always": True, "eval__generate__max_new_tokens": 4}
-    gpu, cpu = on_gpus(project, min(GPUS, 2), **keys), project.run(**keys | {"precision": "fp32"})
+    gpu, cpu = on_gpus(project, MOST, **keys), project.run(**keys | {"precision": "fp32"})
     assert gpu.losses() == pytest.approx(cpu.losses(), rel=0.02)
     assert {weight.dtype for weight in gpu.weights().values()} == {torch.float32}
 
@@ -44,10 +42,11 @@ def test_shared_starts_sampling_rules_and_experts(project, model_folder):
     assert '"peak_memory_gb"' in (gpu.path / "metrics.jsonl").read_text()
 
 
+@pytest.mark.skipif(not GPUS, reason="The stand-in has no FSDP.")
 def test_a_sharded_run_is_the_run_of_the_cpu_and_resumes_there(project):
     project.keys |= {"eval__generate__always": True, "eval__generate__max_new_tokens": 4, "precision": "fp32"}
     project.keys |= plain.CONSTANT | {"train__lr": 1e-3}
-    on_gpus(project, min(GPUS, 2), train__shard=True)
+    on_gpus(project, MOST, train__shard=True)
     moved, cpu = project.run("gpu", train__epochs=2), project.run(train__epochs=2)
     assert moved.losses() == pytest.approx(cpu.losses(), abs=1e-4) and moved.texts() == cpu.texts()
 

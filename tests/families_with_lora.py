@@ -1,0 +1,73 @@
+"""A causal family under default LoRA, with frozen weights in bf16, against plain peft. Call it on the stand-in."""
+
+import contextlib
+import io
+import tempfile
+from pathlib import Path
+
+import families
+import peft
+import torch
+from accelerate import Accelerator
+from cards import HALF_BOUND
+
+from config import Config, Data, Eval, Generate, Lora, Model
+from eval_loop import BatchScorer
+from loading.columns import Fields
+from loading.examples import Batch
+from loading.rows import Row
+from modeling._exact import in_fp32
+from running.modes import evaluating, load_model
+from tasks import load_task
+
+
+def load_in_bf16(kind, folder):
+    return families.KINDS[kind][1].from_pretrained(folder, dtype=torch.bfloat16, use_kernels=False)
+
+
+def try_without_us(kind, family, folder, accelerator):
+    """The tokenizer, and whether transformers can generate with the model."""
+    try:
+        _, tokenizer = families.build(kind, family, folder)
+        model, ids = load_in_bf16(kind, folder).to(accelerator.device), torch.arange(5, 25)[None].cuda()
+        with accelerator.autocast():
+            model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits.float().sum().backward()
+    except Exception as error:
+        raise families.NotBuilt(f"{type(error).__name__}: {error}") from error
+    with contextlib.suppress(Exception), accelerator.autocast():
+        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, pad_token_id=0)
+        return tokenizer, True
+    return tokenizer, False
+
+
+def check(kind, family):
+    """Returns the path that the family takes. Raises UserError if it is refused, and AssertionError if it is wrong."""
+    accelerator, rows = Accelerator(mixed_precision="bf16"), families.rows_for(kind)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as said:
+        tokenizer, generates = try_without_us(kind, family, folder, accelerator)
+        options = Eval(generate=Generate(max_new_tokens=families.NEW_TOKENS))
+        task = load_task(Config("causal_lm", Model(folder, 128, lora=Lora()), Data("train.jsonl"), eval=options))
+        model = load_model(accelerator, task)
+        assert model.get_input_embeddings().weight.dtype == torch.bfloat16
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:  # At zero, an adapter that is skipped would not show.
+                parameter.data.normal_(0, 0.02)
+        task.save(model, adapter := Path(folder, "adapter"))
+        own = peft.PeftModel.from_pretrained(load_in_bf16(kind, folder).float(), adapter, torch_device="cpu").eval()
+        wanted = torch.stack([families.plain_row(kind, own, tokenizer, row)[0] for row in rows]).detach()
+
+        examples = [example for row in rows for example in task.encode(Fields(Row("", row), {}, False))]
+        batch = Batch(examples, task.collate(examples)).to(accelerator.device)
+        with evaluating(accelerator, model, task), in_fp32(model):
+            torch.testing.assert_close(task.score(model, batch).loss.float().cpu(), wanted, rtol=1e-4, atol=1e-4)
+        with accelerator.autocast():
+            total = task.score(model.train(), batch).objective
+        total.backward()
+        gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        assert gradient.isfinite().all() and gradient.any(), "No gradient."
+        for example in examples:
+            example.new_tokens = families.NEW_TOKENS * generates
+        with evaluating(accelerator, model, task):
+            results = BatchScorer(model, task, accelerator.device)(batch)
+        assert abs(sum(result["loss"] for result in results) / wanted.sum() - 1) < HALF_BOUND, "Another loss in bf16."
+    return families.path_of(task, said.getvalue())

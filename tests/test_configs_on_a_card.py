@@ -1,0 +1,84 @@
+"""Every config trains, evaluates, saves and resumes on a card, in bf16 and in fp16, near its run on the CPU."""
+
+import json
+import shutil
+from pathlib import Path
+
+import cards
+import plain
+import pytest
+import torch
+from harness import ROOT
+
+from arguments import load_config
+
+LORA = {"model__lora": {"r": 2, "merge": True}}
+# For each case: its config, the tiny model that takes the place of the config's, and other keys.
+CASES = {
+    "causal_lm": ("causal_lm", "llama", {}),
+    "experts": ("causal_lm", "mixtral", {"model__kwargs": {"output_router_logits": True}}),
+    "lora": ("lora_7b", "qwen3", LORA),
+    "lora-experts": ("causal_lm", "mixtral", LORA),
+    "qlora": ("lora_7b", "llama", LORA | {"model__quantize": "nf4"}),
+    "choices": ("causal_lm", "gemma2", {"data__eval": "samples/quiz/eval.jsonl", "eval__metrics": ["accuracy"]}),
+    "seq2seq": ("seq2seq", "bart", {}),
+    "classification": ("classification", "bert", {}),
+    "token_classification": ("token_classification", "bert", LORA),
+    "speech": ("speech", "whisper", {"data__too_long": "truncate", "eval__normalizer": "basic"}),
+    "multimodal": ("multimodal", None, {}),
+    "pictures": ("pictures", "llava", {"model__processor_kwargs": {}}),
+    "class_weights": ("class_weights", "bert", {}),
+    "distill": ("distill", "gpt2", {}),
+    "dpo": ("dpo", "llama", {}),
+    "freeze": ("freeze", "llama", {"task_options": {"frozen": ["*.layers.0.*"], "rates": {"*.norm.*": 1e-3}}}),
+    "regression": ("regression", "bert", {}),
+    "row_weights": ("row_weights", "llama", {}),
+}
+
+
+def test_every_config_task_and_recipe_has_a_case():
+    configs = {file.stem: load_config(file) for file in (ROOT / "configs").iterdir()}
+    assert {config for config, *_ in CASES.values()} == set(configs)
+    modules = {c.task.rpartition(".")[0] if "." in c.task else f"tasks.{c.task}" for c in configs.values()}
+    files = [*ROOT.glob("tasks/[!_]*.py"), *ROOT.glob("recipes/[!_]*.py")]
+    assert modules == {f"{file.parent.name}.{file.stem}" for file in files} - {"tasks.base"}
+
+
+def shorten_samples(folder):
+    """A copy of samples/ with a few rows in each file, which the configs' own paths then lead to."""
+    for file in Path(shutil.copytree(ROOT / "samples", folder / "samples")).glob("*/*.jsonl"):
+        lines = file.read_text().splitlines(keepends=True)
+        file.write_text("".join(lines[:2] + lines[-2:] if file.stem == "eval" else lines[:16]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_config_runs_on_a_card_as_on_the_cpu(project, model_folder, case):
+    config, kind, keys = CASES[case]
+    if "model__quantize" in keys:
+        pytest.importorskip("bitsandbytes")
+    if case in ("speech", "multimodal"):
+        pytest.importorskip("soundfile")
+    shorten_samples(project.folder)
+    project.keys = {"config": str(ROOT / f"configs/{config}.yaml"), "threads": 1, "report": False} | plain.CONSTANT
+    project.keys |= {"train__batch_size": 3, "train__lr": 1e-4, "eval__generate__max_new_tokens": 3, "eval__every": 99}
+    project.keys |= {"model__max_length": 256} | keys
+    project.keys |= {"model__name": model_folder(kind)} if kind else {}
+    project.keys |= {"task_options__teacher": model_folder("llama")} if case == "distill" else {}
+    project.keys |= {"eval__group_by": []} if case == "choices" else {}
+    cpu = project.run("cpu", train__max_steps=4)
+
+    for card, precision in (("bf16", "bf16"), ("t4", "fp16")):
+        first = cards.run(project, card, kind=card, train__max_steps=2).weights()
+        run = cards.run(project, card, kind=card, train__max_steps=4)
+        machine = json.loads((run.path / "run.json").read_text())["machine"]
+        assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
+        assert notes(run) == notes(cpu), "A card must take the paths that the CPU takes."
+        assert run.losses() == pytest.approx(cpu.losses(), rel=cards.HALF_BOUND)
+        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=cards.HALF_BOUND)
+        assert run.scores().keys() == cpu.scores().keys()
+        assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
+
+
+def notes(run):
+    return [line.partition("Note: ")[2] for line in run.output.splitlines() if "Note: " in line]
