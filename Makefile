@@ -36,11 +36,12 @@ bench: .venv/requirements-dev.txt
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
-gpu-wheels: FOR ?= --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+gpu-wheels: FOR ?= --python-version 3.12 $(addprefix --platform manylinux,_2_28_x86_64 _2_24_x86_64 2014_x86_64)
 gpu-wheels:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels --constraint constraints.txt rouge_score sqlitedict word2number
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: $(FOR) --dest wheels \
 		--requirement benchmarks/gpu-wheels.txt --constraint constraints.txt
+	-zip --quiet --delete wheels/bitsandbytes-*.whl '*_rocm*.so' '*_xpu*.so'  # Its builds for other cards than NVIDIA's.
 
 # The copy in .venv marks a requirements file as installed.
 .venv/%.txt: %.txt requirements.txt requirements-optional.txt constraints.txt

@@ -88,13 +88,14 @@ def describe(part: str, results: list[dict[str, Any]], small: bool) -> list[str]
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[part for part in PARTS if part != "configs"])
     parser.add_argument("--small", action="store_true", help="Tiny sizes, to try the command on a CPU.")
     parser.add_argument("--stand-in", action="store_true", help="With --small: on the tests' stand-in for a card.")
-    parser.add_argument("--seconds", type=float, default=470, help="For all parts together.")
+    parser.add_argument("--seconds", type=float, help="For all parts together. Default: 470, or 1800 with --small.")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="From `make gpu-wheels`.")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", help="For results.jsonl and the logs.")
     options = parser.parse_args()
+    options.seconds = options.seconds or (1800 if options.small else 470)
     if options.stand_in and not options.small:
         parser.error("The stand-in says nothing of speed. Add --small.")
     deadline, out, failed = time.monotonic() + options.seconds, options.out.absolute(), False

@@ -125,6 +125,7 @@ def main(part: str, scratch: Path, results: Path, small: bool) -> int:
         return 0
     work, flags = "train" if part in ("lora", *FEATURES) else part, work_flags(part, scratch, small)
     own: dict[str, Any] = {}
+    run_ours = partial(ours.run, work, with_rate=False)
 
     def measure(side: str, run: Callable[[], dict[str, Any]], warm_up: bool) -> dict[str, Any]:
         """A first run loads kernels and fills the allocator, so it is not counted."""
@@ -145,17 +146,17 @@ def main(part: str, scratch: Path, results: Path, small: bool) -> int:
             print(json.dumps({"part": part, "side": side} | figures), file=file)
         return result
 
-    first = measure(OURS, partial(ours.run, work, flags), warm_up=True)
+    first = measure(OURS, partial(run_ours, flags), warm_up=True)
     own |= {} if "error" in first else first
     others = [
         measure(name(json.dumps(setting)), partial(peers.run, work, peers.Setting(**setting), flags), number == 0)
         for number, setting in enumerate(peer_settings(part, small))
     ]
     if part in FEATURES:
-        others.append(measure(FEATURES[part][1], partial(ours.run, work, flags + FEATURES[part][2]), warm_up=False))
+        others.append(measure(FEATURES[part][1], partial(run_ours, flags + FEATURES[part][2]), warm_up=False))
     os.environ["PLAINLOOP_PROFILE"] = "1"
     shorter = ["--train.max_steps=1", "--eval.generate.max_new_tokens=4"]  # A profile of it all would be slow to sum.
-    print(ours.run(work, flags + shorter)["profile"])
+    print(run_ours(flags + shorter)["profile"])
     return int(not own or any("error" in result and not result["out_of_memory"] for result in others))
 
 

@@ -40,7 +40,7 @@ def count_operations(model: Any, head: Any) -> list[int]:
     return counts
 
 
-def run(work: str, flags: list[str]) -> dict[str, Any]:
+def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     config, _ = parse_command(flags)
     accelerator = start_processes(config)
     task: Any = load_task(config)
@@ -67,7 +67,8 @@ def run(work: str, flags: list[str]) -> dict[str, Any]:
         if work.startswith("choices"):
             result |= {"losses": [v for line in lines for v in line["values"]["log_likelihoods"]], "targets": None}
     dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
-    rate = matmul_rate(accelerator.device, dtype) if result["seconds"] > 1 or not on_cpu else math.inf
+    needs_rate = with_rate and (result["seconds"] > 1 or not on_cpu)
+    rate = matmul_rate(accelerator.device, dtype) if needs_rate else math.inf
     operations = sum(counts) * (3 if train_set else 1)
     accelerator.end_training()
     return result | {"matmul_rate": rate, "operations": operations}

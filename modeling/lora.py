@@ -15,6 +15,7 @@ from console import say
 from errors import UserError, brief
 from imports import require
 from modeling.origins import BASE_CONFIG, base_of, described_by, find_file, hash_weights, is_checkpoint, location_of
+from modeling.probes import attempt
 from modeling.quantized import dequantize, is_quantized, save_base_config
 from modeling.weights import is_added, is_new, mark_as_new, own_tensors, restore
 
@@ -64,15 +65,19 @@ def add_lora(model: Any, lora: Lora, task_type: str | None, train_embeddings: bo
 
 def _unfit_layers(model: Any) -> list[str]:
     """The linear layers that "every linear layer" must leave out, as an adapter on them would not work."""
-    # Routers built on a linear layer also choose the experts, and return more than a product.
-    names = [name for name, layer in model.named_modules() if _is_linear(layer) and "Router" in type(layer).__name__]
+    names = [name for name, layer in model.named_modules() if _only_looks_linear(layer)]
     if model.config.model_type in _MAMBAS:
         names += [name for name, _ in model.named_modules() if name.endswith(".out_proj")]
     return names
 
 
-def _is_linear(layer: Any) -> bool:
-    return isinstance(layer, torch.nn.Linear)
+def _only_looks_linear(layer: Any) -> bool:
+    """Some families build a router or a grouped product on torch's Linear, and return something else."""
+    is_a_familys_own = type(layer).__module__.startswith("transformers.models")
+    if not (isinstance(layer, torch.nn.Linear) and is_a_familys_own):
+        return False
+    output = attempt(lambda: layer(layer.weight.new_zeros(2, layer.in_features)))
+    return not torch.is_tensor(output) or output.shape != (2, layer.out_features)
 
 
 def make_trainable(model: Any, train_embeddings: bool) -> Any:

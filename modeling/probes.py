@@ -58,6 +58,12 @@ def reproduces(shortcut: Callable[[], Tensor], own: Tensor, dtype: torch.dtype =
     return bool(_errors(ours, own).max() <= allowed)
 
 
+def is_unmoved(model: Any, logits: Tensor, before: Tensor) -> bool:
+    """For two passes of one shape. They round alike in any precision, unless tokens are grouped by their experts."""
+    has_experts = any("expert" in name for name, _ in model.named_parameters())
+    return bool(_errors(logits, before).max() <= (tolerance() if has_experts else _IN_FP32))
+
+
 def _errors(ours: Tensor, own: Tensor) -> Tensor:
     """At each position, as a share of the logits' usual size."""
     ours, own = (logits.float().where(~(logits < -1e4), 0) for logits in (ours, own))  # Tokens that are masked out.
@@ -77,16 +83,15 @@ def probing(model: Any, inputs: dict[str, Tensor] | None = None) -> Iterator[Non
     """
     with ExitStack() as conditions:
         conditions.enter_context(_short_windows(model))
-        own = _logits_in_fp32(model, inputs) if inputs else None
-        if inputs and own is None:
-            own = own_logits(model, **inputs)
-            rounding = torch.finfo(compute_dtype(next(model.parameters()))).eps
-        else:
+        dtype = compute_dtype(next(model.parameters()))
+        if inputs and dtype != torch.float32:
+            own_logits(model, **inputs)  # A model that fails in the run's precision is refused here, with its error.
+        if not inputs or dtype == torch.float32 or _runs_in_fp32(model, inputs):
             conditions.enter_context(in_fp32(model))
-            rounding = 1e-6  # Of a long sum. It shows up kernels that round to half precision inside.
-        if inputs and own is not None:
-            allowed = _measure_tolerance(model, inputs, own, rounding)
-            conditions.callback(_TOLERANCE.reset, _TOLERANCE.set(allowed))
+            dtype = torch.float32
+        if inputs:
+            before = _TOLERANCE.set(_measure_tolerance(model, inputs, dtype))
+            conditions.callback(_TOLERANCE.reset, before)
         yield
 
 
@@ -104,16 +109,19 @@ def _short_windows(model: Any) -> Iterator[None]:
             text.sliding_window = window
 
 
-def _logits_in_fp32(model: Any, inputs: dict[str, Tensor]) -> Tensor | None:
+def _runs_in_fp32(model: Any, inputs: dict[str, Tensor]) -> bool:
     try:
         with in_fp32(model):
-            return own_logits(model, **inputs)
-    except Exception:  # A kernel refuses in its own way. If fp32 is not the cause, the error comes again without it.
-        return None
+            own_logits(model, **inputs)
+    except Exception:  # Each kernel refuses in its own way.
+        return False
+    return True
 
 
-def _measure_tolerance(model: Any, inputs: dict[str, Tensor], own: Tensor, rounding: float) -> float:
+def _measure_tolerance(model: Any, inputs: dict[str, Tensor], dtype: torch.dtype) -> float:
     """A few times what the logits move by when the embeddings are rounded another way."""
+    rounding = max(torch.finfo(dtype).eps / 2, 1e-6)  # In fp32, enough to show up a kernel that rounds to half inside.
+    own = own_logits(model, **inputs)
     generator = torch.Generator().manual_seed(0)
 
     def nudge(module: Any, arguments: Any, output: Any) -> Any:

@@ -49,7 +49,7 @@ def default_budgets(accelerator: Accelerator, model: Any, trains: bool, shard: b
 
 def budgets_for(model: Any, memory: int, half: bool, trains: bool, shares: int = 0) -> Budgets:
     """`shares` is the number of ranks that the model is sharded over, if it is."""
-    config, value_bytes = model.config.get_text_config(decoder=True), 2 if half else 4
+    config, value_bytes = _sizes(model), 2 if half else 4
     layers = getattr(config, "num_hidden_layers", None) or 1
     held: float = sum(_bytes_held(parameter, half, trains) for parameter in model.parameters())
     if shares:  # Training gathers less than the whole weights, but they leave it room for the largest gradients.
@@ -69,6 +69,12 @@ def budgets_for(model: Any, memory: int, half: bool, trains: bool, shares: int =
     )
 
 
+def _sizes(model: Any) -> Any:
+    """The language model's config. Where its layers differ, the first stands for all."""
+    config = model.config.get_text_config(decoder=True)
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+
+
 def _bytes_held(parameter: Any, half: bool, trains: bool) -> int:
     """The weight, autocast's copy of it, and its gradient and AdamW's two moments."""
     copies = 2 * (half and parameter.dtype == torch.float32) + 12 * (trains and parameter.requires_grad)
@@ -85,7 +91,7 @@ def activation_bytes(model: Any, value_bytes: int) -> int:
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     tables |= set(head.parameters()) if head is not None else set()
-    experts = getattr(model.config.get_text_config(decoder=True), "num_experts_per_tok", None) or 2
+    experts = getattr(_sizes(model), "num_experts_per_tok", None) or 2
     # An adapter keeps the input that its frozen layer no longer needs, so it adds nothing.
     weights = [parameter for name, parameter in model.named_parameters() if "lora_" not in name]
     shapes = [true_shape(weight) for weight in weights if weight.ndim > 1 and weight not in tables]

@@ -14,7 +14,7 @@ from loading.examples import Batch, pad_inputs
 from modeling.generation import Advance
 from modeling.head import Head
 from modeling.packing import Continuation, pack, run_packed
-from modeling.probes import attempt, own_logits, passes, probe_rows, reproduces
+from modeling.probes import attempt, is_unmoved, own_logits, passes, probe_rows, reproduces
 
 _STEPS = 2  # The last tokens of two rows are generated one at a time.
 
@@ -43,7 +43,7 @@ class Probes:
     def refuse_unless_causal(self) -> None:
         def check(seed: int) -> bool:
             row, half = self.rows[seed][0], len(self.rows[seed][0]) // 2
-            return reproduces(lambda: self._own(row[:half] + row[half:][::-1])[:half], self._own(row)[:half])
+            return is_unmoved(self.model, self._own(row[:half] + row[half:][::-1])[:half], self._own(row)[:half])
 
         self._own(self.rows[0][0])
         if not passes(check):
@@ -59,7 +59,7 @@ class Probes:
         def is_changed_by(position: int) -> bool:
             inputs = pad_inputs([row], 0) | {"position_ids": torch.tensor([[*range(len(row) - 1), position]])}
             logits = attempt(lambda: self.model(**Batch([], inputs).to(self.model.device).tensors).logits)
-            return logits is not None and not reproduces(lambda: logits[0, -len(row) : -1], self._own(row)[:-1])
+            return logits is not None and not is_unmoved(self.model, logits[0, -len(row) : -1], self._own(row)[:-1])
 
         if "position_ids" not in inspect.signature(self.model.forward).parameters or longest <= len(row):
             return math.inf

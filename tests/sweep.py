@@ -12,6 +12,7 @@ sys.path.append(str(ROOT := Path(__file__).parent.parent))
 import cards
 import families
 import families_with_lora
+import pytest
 import torch
 import transformers
 
@@ -28,17 +29,18 @@ def outcome(case, check=families.check):
         return *case, "untested", brief(error, 200)
     except UserError as error:
         return *case, "refused", brief(error, 200)
-    except Exception as error:
+    except (Exception, pytest.fail.Exception) as error:
         return *case, "FAILED", f"{brief(error, 200)}\n{''.join(traceback.format_tb(error.__traceback__)[-2:])}"
 
 
 def outcome_with_lora(plain):
     """LoRA and bf16 are no reason for a slower path, nor for a refusal."""
     *case, expected = plain
-    kind, family, path, cause = outcome(case, families_with_lora.check)
-    if path == expected.removesuffix(", loss only"):
-        path = "as without"
-    elif path not in ("untested", "FAILED"):
+    _, family, path, cause = outcome(case, families_with_lora.check)
+    expected = expected.removesuffix(", loss only")
+    if path in (expected, expected + families_with_lora.NOT_READ_BACK):
+        path = path.replace(expected, "as without")
+    elif path not in (families_with_lora.FAILS_BY_ITSELF, "FAILED"):
         path, cause = "FAILED", f"It is {path}, and without LoRA {expected}. {cause}"
     return "lora", family, path, cause
 

@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from cards import HALF_BOUND
 from harness import ROOT
 
-from benchmarks.gpu_check import PARTS
+from benchmarks.gpu_check import PARTS, TESTS
 
 pytestmark = pytest.mark.slow
 
@@ -19,13 +20,21 @@ def check(folder, *arguments):
     return done, [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("parts", [["generate"], pytest.param(list(PARTS), marks=pytest.mark.soak)], ids=["one", "all"])
-def test_parts_run_at_small_sizes_and_each_peer_does_our_work(tmp_path, parts):
-    done, results = check(tmp_path, "--small", "--seconds=1500", "--parts", *parts)
+MEASURED = [part for part in PARTS if part not in TESTS]
+
+
+@pytest.mark.parametrize(
+    ("parts", "stand_in"),
+    [(["generate"], False), *(pytest.param(MEASURED, stand_in, marks=pytest.mark.soak) for stand_in in (False, True))],
+    ids=["one", "all", "all-on-the-stand-in"],
+)
+def test_parts_run_at_small_sizes_and_each_peer_does_our_work(tmp_path, parts, stand_in):
+    done, results = check(tmp_path, "--small", *["--stand-in"] * stand_in, "--parts", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     gaps = [(result["part"], result["loss_gap"]) for result in results if "loss_gap" in result]
-    assert {part for part, _ in gaps} == set(parts) - {"tests"}
-    assert max(gap for part, gap in gaps if part != "qlora") < 1e-4  # Its peer's weights are not rounded.
+    assert {part for part, _ in gaps} == set(parts) - ({"shard"} if stand_in else set())
+    exact = [gap for part, gap in gaps if part != "qlora"]  # Its peer's weights are not rounded.
+    assert max(exact) < (HALF_BOUND if stand_in else 1e-4)
     assert "aten::" in (tmp_path / "generate.log").read_text()
 
 

@@ -3,11 +3,13 @@
 import os
 from itertools import islice
 
+import cards
 import jiwer
 import plain
 import pytest
 import torch
 import transformers as tf
+from harness import ROOT
 from rouge_score.rouge_scorer import RougeScorer
 
 from samples.make_samples import tiny_audio_chat
@@ -157,3 +159,13 @@ def test_a_long_prompt_is_counted(project, inputs):
     )
     assert (dropped["examples"], dropped["dropped"]) == (6, 1)
     assert truncated["truncated"] == 1 and truncated["loss"] == pytest.approx(dropped["loss"])
+
+
+@pytest.mark.soak
+def test_the_demo_runs_to_its_report_on_the_stand_in_offline(real):
+    real.keys = {"config": str(ROOT / "configs/causal_lm.yaml"), "train__max_steps": 3, "train__batch_size": 4}
+    real.keys |= {"data__train": str(ROOT / "samples/tickets/train.jsonl")}
+    real.keys |= {"data__eval": real.write("eval", first_rows(ROOT / "samples/tickets/eval.jsonl", 6))}
+    cpu, card = real.run("cpu", report=False), real.run("card", before=cards.enter)  # The first caches the model.
+    assert card.losses() == pytest.approx(cpu.losses(), rel=cards.HALF_BOUND)
+    assert "Note: Llama" not in card.output and (card.path / "report.html").exists()

@@ -17,7 +17,7 @@ from stand_in import stand_in
 from transformers import modeling_flash_attention_utils as flash
 
 from errors import UserError
-from modeling import packing
+from modeling import packing, probes
 from modeling.probes import probing, reproduces
 from running.modes import evaluating, load_model
 
@@ -134,6 +134,7 @@ def lora_path(family):
         ("phimoe", "packed"),
         ("llama4_text", "padded, whole logits"),
         ("mamba", "padded, generating row by row"),
+        *(pytest.param(f, "row by row", marks=pytest.mark.slow) for f in ("deepseek_v4", "dots3_note_text")),
         *(pytest.param(family, "packed", marks=pytest.mark.slow) for family in ("mixtral", "deepseek_v3")),
         *(pytest.param(family, "padded", marks=pytest.mark.slow) for family in ("falcon_h1", "nemotron_h")),
     ],
@@ -175,3 +176,13 @@ def test_in_fp32_the_tolerance_stays_strict_whatever_the_weights_type(project):
     model, own = task.load_model().bfloat16().eval(), torch.randn(3, 50)
     with stand_in(), torch.no_grad(), probing(model.cuda(), task.probe(model)):
         assert reproduces(lambda: own * 1.0001, own) and not reproduces(lambda: own * 1.001, own)
+
+
+def in_half_precision_alone(family):
+    probes._runs_in_fp32 = lambda model, inputs: False
+    with pytest.raises(UserError, match="lets a token see those after it"):
+        lora_path(family)
+
+
+def test_in_half_precision_a_model_that_sees_a_little_of_the_answer_is_still_refused(tmp_path):
+    assert Job(tmp_path, 1, in_half_precision_alone, "xlnet").wait().code == 0

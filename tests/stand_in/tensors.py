@@ -146,6 +146,8 @@ class Card(TorchFunctionMode):
             )
         elif name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
             args, options = mapped(rounded_to_tf32, args, options)
+        if wide := options.get("out_dtype") if name in PRODUCTS else None:  # Only a card has this argument.
+            args, options = [tensor.to(wide) for tensor in args], {}
         if name == "histc":  # A card counts integers too.
             args = [args[0].float(), *args[1:]]
         if name in ("all_gather_into_tensor", "all_gather_single"):  # NCCL minds only the sizes, and gloo the shapes.
