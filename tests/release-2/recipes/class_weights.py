@@ -1,0 +1,30 @@
+"""Let rare classes count more: in training, each row's loss is multiplied by the weight of its class."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from errors import UserError, choices
+from loading.examples import Batch
+from loading.sources import RowSource
+from tasks.base import Scores
+from tasks.classification import Classification
+
+
+class ClassWeights(Classification):
+    @dataclass
+    class Options:
+        weights: dict[str, float] = field(default_factory=dict)  # By class name. Any other class has 1.
+
+    def study(self, sources: list[RowSource]) -> None:
+        super().study(sources)
+        if self.multi_label:
+            raise UserError("Class weights are for one label per row, and these rows have lists.")
+        for name in self.options.weights.keys() - set(self.labels):
+            raise UserError(f"task_options.weights: '{name}' is not one of the classes {choices(name, self.labels)}")
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        scores = super().score(model, batch)
+        if model.training:
+            weights = scores.loss.new_tensor([self.options.weights.get(name, 1.0) for name in self.labels])
+            scores.loss = scores.loss * weights[batch["targets"].argmax(-1)]  # A row's target is one-hot.
+        return scores

@@ -1,0 +1,54 @@
+"""Distillation: train on the forward KL from a teacher's distribution, averaged over target tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from config import Config
+from errors import UserError
+from loading.examples import Batch
+from metrics import Metric, Record
+from metrics.base import Counts, ratio
+from tasks.base import Scores
+from tasks.causal_lm import CausalLM
+
+
+def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    width = min(student.shape[1], teacher.shape[1])  # Some models pad their vocabulary with unused rows.
+    student, teacher = student[:, :width].log_softmax(-1), teacher[:, :width].log_softmax(-1)
+    return F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1)
+
+
+class Distill(CausalLM):
+    usual_metrics = ("recipes.distill.kl", "token_accuracy")
+
+    @dataclass
+    class Options:
+        teacher: str  # A hub name or a folder, with the student's vocabulary.
+        cross_entropy: float = 0.0  # The share of the loss that is on the rows' own targets. The rest is the KL.
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if not 0 <= self.options.cross_entropy <= 1:
+            raise UserError("task_options.cross_entropy is a share of the loss, from 0 to 1.")
+        self.check_second_model(self.options.teacher)
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        self.teacher = self.load_frozen(self.options.teacher, beside=model)
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        scores, teacher = super().score(model, batch), super().score(self.teacher, batch)
+        kl, share = scores.sum_by_example(scores.map_logits(forward_kl, teacher)), self.options.cross_entropy
+        scores.values |= {"kl": kl, "cross_entropy": scores.loss}
+        scores.loss = (1 - share) * kl + share * scores.loss if share else kl
+        return scores
+
+
+def _count_kl(record: Record) -> Counts | None:
+    return {"sum": record.values["kl"], "n": record.tokens} if record.tokens else None
+
+
+kl = Metric(_count_kl, ratio, higher_is_better=False)

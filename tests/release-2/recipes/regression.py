@@ -1,0 +1,51 @@
+"""A task from scratch, and a metric on the whole set: predict a number from a text, judged by Spearman's rho."""
+
+from typing import Any
+
+import torch
+from scipy.stats import spearmanr
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from loading.columns import Fields
+from loading.examples import Batch, Example, pad, pad_inputs
+from metrics import Metric
+from tasks.base import Scores, Task
+
+
+class Regression(Task):
+    auto_class = AutoModelForSequenceClassification
+    roles = ("text", "text_pair", "score")
+    produces = ("labels",)
+    usual_metrics = ("recipes.regression.spearman",)
+    lora_task = "SEQ_CLS"
+
+    def model_arguments(self) -> dict[str, Any]:
+        # A decoder finds the end of a row by the pad token, so the model must know the one we use.
+        return {"num_labels": 1, "problem_type": "regression", "pad_token_id": self.pad_id}
+
+    def encode(self, fields: Fields) -> list[Example]:
+        texts = [fields.text("text")] + ([fields.text("text_pair")] if fields.get("text_pair") is not None else [])
+        too_long = self.excess(len(self.tokenizer(*texts, verbose=False)["input_ids"]))
+        inputs = dict(self.tokenizer(*texts, truncation=True, max_length=self.max_length))
+        score = fields.number("score")
+        return [Example(inputs | {"score": score}, len(inputs["input_ids"]), 1, reference=score, too_long=too_long)]
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        tensors = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)
+        if "token_type_ids" in examples[0].inputs:
+            tensors["token_type_ids"] = pad([example.inputs["token_type_ids"] for example in examples], 0)
+        return tensors | {"scores": torch.tensor([example.inputs["score"] for example in examples])}
+
+    def score(self, model: Any, batch: Batch) -> Scores:
+        inputs = {name: tensor for name, tensor in batch.tensors.items() if name != "scores"}
+        predicted = model(**inputs).logits[:, 0].float()
+        return Scores((predicted - batch["scores"]) ** 2, predictions=predicted.detach())
+
+
+# Counts that are lists are joined, not added.
+spearman = Metric(
+    count=lambda record: {"predicted": [record.prediction], "wanted": [record.reference]},
+    score=lambda lists: spearmanr(lists["predicted"], lists["wanted"]).statistic,
+    needs=("labels",),
+)

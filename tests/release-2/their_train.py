@@ -1,0 +1,214 @@
+"""Fine-tune a Hugging Face model: accelerate launch train.py --config configs/causal_lm.yaml
+
+`train` sets a run up, `run_steps` is the loop, `train_step` is one update, and `Objective` makes the loss.
+"""
+
+import math
+import sys
+from contextlib import closing, nullcontext, suppress
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from arguments import parse_arguments
+from config import Config
+from console import outlive_the_terminal, progress_bar
+from errors import exit_on_error
+from eval_loop import evaluate, try_metrics
+from loading.batches import Step, count_steps, load_steps
+from loading.checks import check_options, check_sets, describe, find_best_key
+from loading.examples import Batch
+from loading.sets import ExampleSet, load_sets
+from loading.sources import PythonRows
+from modeling.quantized import check_quantization
+from running import non_finite
+from running.compiling import compile_layers
+from running.memory import explain_out_of_memory, fit_train_budget
+from running.meter import Meter
+from running.modes import load_model, seed_everything
+from running.optimizer import learning_rate, make_optimizer, note_peak_rates, set_rates
+from running.processes import accelerator_options, ddp_options, settle_in
+from running.progress import StepSums, evaluation_due, is_due, out_of_patience
+from running.sharding import sharded
+from running.stopping import Stopped, StopSignal
+from saving.checkpoints import State
+from saving.identity import describe_run
+from saving.run_folder import RunFolder
+from saving.trackers import check_trackers
+from tasks import Task, load_task
+
+
+def train(
+    config: Config,
+    train_rows: PythonRows | None = None,
+    eval_rows: dict[str, PythonRows] | None = None,
+    check_only: bool = False,
+    overwrite: bool = False,
+) -> int:
+    """Carry out a run, or resume it. Returns the exit code. Rows given here are streamed in place of the config's."""
+    accelerator = start_processes(config)
+
+    # All that can be found wrong without the model is found before it loads.
+    task = load_task(config)
+    check_options(task)
+    check_trackers(config.trackers)
+    train_set, eval_sets = load_sets(task, train_rows, eval_rows)
+    check_sets(task, eval_sets)
+    check_quantization(config, trains=train_set is not None)
+    best = find_best_key(config, eval_sets)
+    total_steps = count_steps(config, train_set)
+    describe(task, train_set, eval_sets, total_steps)
+    folder = RunFolder(accelerator, task, describe_run(task, train_set, eval_sets, total_steps), overwrite)
+
+    code = 0
+    if not (folder.is_finished() or check_only):
+        with closing(folder):
+            folder.lock_folder([*filter(None, [train_set]), *eval_sets.values()])
+            model = load_model(accelerator, task, trains=train_set is not None)
+            for data in eval_sets.values():
+                try_metrics(accelerator, model, task, data)
+            if train_set is None:
+                state = folder.start(model)
+                evaluate_sets(accelerator, model, folder, eval_sets, state, generate=True)
+                folder.finish(state)
+            else:
+                code = run_steps(accelerator, model, folder, train_set, eval_sets, best, total_steps)
+    accelerator.end_training()
+    return code
+
+
+def start_processes(config: Config) -> Accelerator:
+    accelerator = Accelerator(**accelerator_options(config.precision))
+    settle_in(accelerator, config.threads, config.fast_cpu_matmul)
+    return accelerator
+
+
+def run_steps(
+    accelerator: Accelerator,
+    model: Any,
+    folder: RunFolder,
+    train_set: ExampleSet,
+    eval_sets: dict[str, ExampleSet],
+    best: tuple[str, bool] | None,
+    total_steps: int,
+) -> int:
+    config, task = folder.config, folder.task
+    objective = Objective(model, task)
+    budget = fit_train_budget(accelerator, objective, train_set)
+    objective, optimizer = distribute(accelerator, objective, make_optimizer(model, config.train))
+    state = folder.start(model)  # Resumes the model, and the optimizer that was just prepared, from any checkpoint.
+    meter = Meter(accelerator, model)
+
+    with (
+        StopSignal(accelerator) as stop,
+        closing(load_steps(accelerator, task, train_set, state.step, budget)) as steps,
+        folder.saving_on_error(model, optimizer),
+        progress_bar("Training", total_steps, "step", initial=state.step) as bar,
+    ):
+        while True:
+            # Evaluation comes first, so step 0 needs no code of its own.
+            due, generate = evaluation_due(config.eval, state.step, total_steps)
+            if due and state.evaluated_step < state.step:
+                with suppress(Stopped):  # The evaluation is done again on resuming.
+                    scores = evaluate_sets(accelerator, model, folder, eval_sets, state, generate)
+                    if best and best[0] in scores and state.note_score(scores[best[0]], higher_is_better=best[1]):
+                        folder.save_model(model, "best", state.step)
+
+            signal = stop.received()
+            done = state.step == total_steps or out_of_patience(config.checkpoint, state.evaluations_since_best)
+            if done or signal or is_due(state.step, config.checkpoint.every):
+                folder.save_checkpoint(model, state)
+            if done or signal:
+                return folder.wrap_up(model, state, train_set, best, signal)
+
+            meter.start()
+            step = next(steps)
+            lr = learning_rate(config.train, step.number, total_steps)
+            seed_everything(config.seed, step.number, accelerator.process_index)
+            with explain_out_of_memory(step.number, budget):
+                loss, grad_norm = train_step(accelerator, objective, optimizer, step, lr, config)
+            state.step = step.number
+            folder.note_step(state, {"loss": loss, "lr": lr, "grad_norm": grad_norm} | meter.read(step), step.terms)
+            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            bar.update()
+
+
+def train_step(
+    accelerator: Accelerator, objective: Any, optimizer: Any, step: Step, lr: float, config: Config
+) -> tuple[float, float]:
+    """One update. Returns the mean loss over the step's targets on all ranks, and the gradient norm."""
+    # Dividing by the whole step's target count makes the gradient the same however the rows are split.
+    # DDP averages over ranks, and their count undoes that. `weight` is 1, or 0 on a rank that got no row.
+    scale = step.weight * accelerator.num_processes / step.targets
+    sums = StepSums()
+    for batch in step.batches:
+        with nullcontext() if batch is step.batches[-1] else accelerator.no_sync(objective):  # One sync a step.
+            total, _ = objective(batch.to(accelerator.device), sums)
+            accelerator.backward(total * scale)
+
+    norm = accelerator.clip_grad_norm_(objective.parameters(), config.train.max_grad_norm or math.inf)
+    loss, step.terms, grad_norm = sums.means(accelerator, step.weight, step.targets, norm)
+    # Under fp16 an overflowing gradient is normal: the scaler skips that update and lowers its scale.
+    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or accelerator.scaler):
+        raise non_finite.training_error(accelerator, objective, step, loss)
+    set_rates(optimizer, lr, config.train)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss, grad_norm
+
+
+class Objective(torch.nn.Module):
+    """The model and its loss as one module, so that DDP and autocast cover both."""
+
+    def __init__(self, model: Any, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+        if task.config.train.compile:
+            compile_layers(model)
+
+    def forward(self, batch: Batch, sums: StepSums | None = None) -> tuple[Tensor, Tensor]:
+        """The sum to minimize, and each example's loss."""
+        scores = self.task.score(self.model, batch)  # The loss is made here. Change it here, or in the task.
+        scores.check(len(batch.examples), training=True)
+        if sums:
+            sums.add(scores.loss, scores.terms(), batch.examples)
+        return scores.objective, scores.loss.detach()
+
+
+def distribute(accelerator: Accelerator, objective: Objective, optimizer: Any) -> tuple[Any, Any]:
+    note_peak_rates(optimizer, objective.model, objective.task.peak_lr_of)
+    if shards := sharded(objective.model):
+        return shards.around(objective, optimizer), accelerator.prepare(optimizer)
+    accelerator.ddp_handler = ddp_options()
+    return accelerator.prepare(objective, optimizer)
+
+
+def evaluate_sets(
+    accelerator: Accelerator,
+    model: Any,
+    folder: RunFolder,
+    eval_sets: dict[str, ExampleSet],
+    state: State,
+    generate: bool,
+) -> dict[str, float]:
+    """Evaluate and log every set. Returns all scores under their flat names, such as eval_dolly_loss."""
+    scores: dict[str, float] = {}
+    for name, data in eval_sets.items():
+        result = evaluate(accelerator, model, folder.task, data, folder.predictions_file(name, state.step), generate)
+        folder.log_evaluation(state.step, result)
+        non_finite.check_evaluation(result, state.step)
+        scores |= result.flat()
+    state.evaluated_step = state.step
+    return scores
+
+
+def main(arguments: list[str]) -> int:
+    with outlive_the_terminal(), exit_on_error():
+        config, check_only, overwrite = parse_arguments(arguments)
+        return train(config, check_only=check_only, overwrite=overwrite)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
