@@ -9,8 +9,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from imports import moved
-
 MOST_GROUPS_SHOWN = 20
 
 
@@ -75,6 +73,3 @@ def lost_rows(lost: dict[str, int]) -> str:
 
 def group_name(group: dict[str, str | None]) -> str:
     return ", ".join(f"{column}={'(no value)' if value is None else value}" for column, value in group.items())
-
-
-__getattr__ = moved(__name__, show_evaluation="metrics.results")

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+import _released  # noqa: F401  It keeps the names of earlier releases importable.
+
 
 class UserError(Exception):
     """Something the user can put right. The message says where it is, why, and what to do."""

@@ -1,7 +1,7 @@
 """Evaluation that counts every row once, in flat memory, with the same result on any number of processes.
 
 `task.score` reduces each batch to a small record per row, gather.py brings the records together in order, and the
-metrics sum them. A name imported as `x as x` is not used here, but may be imported from here.
+metrics sum them.
 """
 
 import time
@@ -16,21 +16,19 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
 from console import progress_bar, say
-from gather import distributed_concat as distributed_concat
-from gather import distributed_concat_with_sizes as distributed_concat_with_sizes
+from errors import UserError
 from gather import failing_together, reduce_rows
-from gather import gather_in_order as gather_in_order
 from loading.batches import load_batches
 from loading.examples import Batch
 from loading.sets import ExampleSet
 from loading.workers import Workers
 from metrics.results import EvalResult
 from metrics.scoreboard import Scoreboard, ScoreError
+from modeling.scores import Scores
 from running.memory import FitsInMemory
 from running.modes import evaluating
 from running.stopping import unless_stopped
 from running.windows import FewRows, my_places, plan_rows, to_record
-from running.windows import my_batches as my_batches
 from saving.files import json_lines
 from tasks.base import Task
 
@@ -44,14 +42,27 @@ class BatchScorer(FitsInMemory):
         scores.check(len(batch.examples), training=False)
         results = scores.by_example()
         if batch.examples[0].new_tokens:
-            draws = []
-            for number in range(self.task.config.eval.generate.samples):  # Each starts from the same `scores`.
-                numbered = replace(batch, examples=[replace(example, sample=number) for example in batch.examples])
-                draws.append(self.task.generate(self.model, numbered, scores))
-            for result, first, *more in zip(results, *draws, strict=True):
-                result |= {"prediction": first.text, "cut_off": first.cut_off, "thought": first.thought}
-                result |= {"samples": [drawn.text for drawn in (first, *more)]} if more else {}
+            for result, text in zip(results, self._generate(batch, scores), strict=True):
+                result |= text
         return results
+
+    def _generate(self, batch: Batch, scores: Scores) -> list[dict[str, Any]]:
+        draws = []
+        for number in range(self.task.config.eval.generate.samples):  # Each starts from the same `scores`.
+            examples = [replace(example, sample=number) for example in batch.examples]
+            draws.append(self.task.generate(self.model, replace(batch, examples=examples), scores))
+            if len(draws[-1]) != len(examples):
+                raise UserError(
+                    f"`generate` must give one text for each example, but gave {len(draws[-1])} for {len(examples)}."
+                )
+        texts = []
+        for samples in zip(*draws, strict=True):
+            first = samples[0]
+            text = {"prediction": first.text, "cut_off": first.cut_off, "thought": first.thought}
+            if len(samples) > 1:
+                text["samples"] = [sample.text for sample in samples]
+            texts.append(text)
+        return texts
 
 
 def evaluate(
@@ -68,14 +79,13 @@ def evaluate(
     `predictions` names a file that gets a line per row. With `generate=False`, metrics on text are skipped.
     Several evaluations can share `workers`; otherwise each starts its own.
     """
-    started, is_main = time.perf_counter(), accelerator.is_main_process
+    started = time.perf_counter()
+    is_main = accelerator.is_main_process
     model = accelerator.unwrap_model(model)  # DDP's wrapper would wait for ranks that have no batch.
-    scorer, result = BatchScorer(model, task, accelerator.device), None
-    # Text is generated only where a metric reads it. `readers` are a user's metrics that have been seen to do so.
-    readers = task.text_readers.setdefault(data.name, set())
-    scoreboard = Scoreboard(task.config, data.name, readers)  # Counts on the main process, and may find more readers.
-    as_planned = Scoreboard(task.config, data.name, readers)  # Stays alike on all ranks, so they plan alike.
+    scorer = BatchScorer(model, task, accelerator.device)
+    scoreboard = Scoreboard(task.config, data.name)  # Only the main process's counts rows.
     total = None if data.source.streamed else data.summary.examples
+    result = None
     with (
         evaluating(accelerator, model, task),
         nullcontext(workers) if workers else closing(Workers(task, accelerator.device)) as loader,
@@ -90,24 +100,24 @@ def evaluate(
 
         scored = reduce_rows(
             accelerator,
-            chain.from_iterable(plan_rows(data, task, as_planned, generate)),
+            chain.from_iterable(plan_rows(data, task, scoreboard, generate)),
             reduce,
             cost=lambda example: example.cost,
             window=min(WINDOW_ROWS, task.rows_at_once * accelerator.num_processes),
             plan=partial(my_places, accelerator, task),
             load=partial(load_batches, accelerator, task, workers=loader),
         )
-        for _, pieces in groupby(scored, key=lambda pair: pair[0].index):  # A long text is several examples.
-            examples, results = map(list, zip(*pieces, strict=True))
+        for _, group in groupby(scored, key=lambda pair: pair[0].index):  # A long text is several examples.
+            pairs = list(group)
             if is_main:
-                write(unless_stopped(scoreboard.add, to_record(examples, results, task), examples[-1].where))
-        if is_main and scoreboard.readers == readers:
+                examples = [example for example, _ in pairs]
+                record = to_record(examples, [result for _, result in pairs], task)
+                write(unless_stopped(scoreboard.add, record, examples[-1].where))
+        if is_main:
             result = unless_stopped(scoreboard.result)
 
-    result, task.text_readers[data.name] = broadcast_object_list([result, scoreboard.readers])
-    if result is None:  # A metric reached for a text that was not generated. From now on it gets one.
-        return evaluate(accelerator, model, task, data, predictions, generate, workers)
-    return replace(result, seconds=time.perf_counter() - started, lost=dict(data.summary.lost))
+    [shared] = broadcast_object_list([result])
+    return replace(shared, seconds=time.perf_counter() - started, lost=dict(data.summary.lost))
 
 
 def try_metrics(
@@ -117,10 +127,10 @@ def try_metrics(
     scoreboard = Scoreboard(task.config, data.name)
     if task.config.eval.on_start and not scoreboard.users_own:
         return
-    few = FewRows(data, scoreboard)
     try:
-        evaluate(accelerator, model, task, few, workers=workers)
+        result = evaluate(accelerator, model, task, FewRows(data, scoreboard), workers=workers)
     except ScoreError:  # AUROC, say, may just need more rows. The whole set decides.
-        evaluate(accelerator, model, task, data, workers=workers)
-    if (readers := task.text_readers[data.name]) and not (data.summary.prompts or data.source.streamed):
-        say(f"Note: {', '.join(sorted(readers))} reads record.prediction, which the rows of '{data.name}' never get.")
+        result = evaluate(accelerator, model, task, data, workers=workers)
+    unscored = [name for name in result.readers if name not in result.scores]
+    if unscored and not (data.summary.prompts or data.source.streamed):
+        say(f"Note: {', '.join(unscored)} reads record.prediction, which the rows of '{data.name}' never get.")

@@ -38,19 +38,25 @@ def reduce_rows(
     `cost` stays within `budget`. To batch in another way, `plan` takes a window and returns this rank's batches, as
     places in it. To collate ahead of time, `load` takes this rank's batches and yields what `reduce` gets for each.
     """
-    remaining, ranks = iter(rows), accelerator.num_processes
+    remaining = iter(rows)
     while True:
+        reduced: list[tuple[int, Any]] = []
         with failing_together(accelerator):
-            taken, reduced = list(islice(remaining, window)), list[tuple[int, Any]]()
+            taken = list(islice(remaining, window))
             costs = [int(cost(row)) for row in taken]
-            batches = plan(taken) if plan else _share_out(costs, budget, ranks)[accelerator.process_index]
+            if plan:
+                batches = plan(taken)
+            else:
+                batches = _share_out(costs, budget, accelerator.num_processes)[accelerator.process_index]
             loaded = load([[taken[place] for place in places] for places in batches]) if batches else []
             for places, batch in zip(batches, loaded, strict=True):
-                results = json.loads(json.dumps(list(reduce(batch)), default=_plain))
+                as_json = json.dumps(list(reduce(batch)), default=_plain)  # At once, so that no tensor is kept.
+                results = json.loads(as_json)
                 if len(results) != len(places):
                     raise ValueError(f"reduce gave {len(results)} results for {len(places)} rows.")
                 reduced += zip(places, results, strict=True)
-        if len(distributed_concat(accelerator, torch.tensor(hash(tuple(costs)))).unique()) > 1:
+        fingerprints = distributed_concat(accelerator, torch.tensor(hash(tuple(costs))))
+        if len(fingerprints.unique()) > 1:
             raise RuntimeError("The ranks were given different rows. Each must read all rows, in the same order.")
         if not taken:
             return
@@ -110,16 +116,20 @@ def failing_together(accelerator: Accelerator) -> Iterator[None]:
         except Exception:  # Not every exception survives being sent.
             sent = RuntimeError(repr(error))
         sent.add_note(f"On rank {accelerator.process_index}:\n{''.join(traceback.format_tb(error.__traceback__))}")
-    if first := next(filter(None, [failure, *gather_object([sent])]), None):
-        vars(first)["on_every_rank"] = True
-        raise first
+    failures = [error for error in [failure, *gather_object([sent])] if error is not None]
+    if failures:
+        vars(failures[0])["on_every_rank"] = True
+        raise failures[0]
 
 
 def gather_in_order(accelerator: Accelerator, reduced: list[tuple[int, Any]], expected: int) -> Iterator[Any]:
     """Gather (place, result) pairs from all ranks, and return the results by place."""
-    own = torch.frombuffer(bytearray(json.dumps(reduced, separators=(",", ":")).encode()), dtype=torch.uint8)
-    values, sizes = distributed_concat_with_sizes(accelerator, own, torch.tensor([len(own)]))
-    pairs = [pair for part in values.cpu().split(sizes.tolist()) for pair in json.loads(part.numpy().tobytes())]
+    own_text = json.dumps(reduced, separators=(",", ":"))
+    own_bytes = torch.frombuffer(bytearray(own_text.encode()), dtype=torch.uint8)
+    all_bytes, sizes = distributed_concat_with_sizes(accelerator, own_bytes, torch.tensor([len(own_bytes)]))
+    pairs = []
+    for rank_bytes in all_bytes.cpu().split(sizes.tolist()):
+        pairs += json.loads(rank_bytes.numpy().tobytes())
     pairs.sort(key=lambda pair: pair[0])
     if [place for place, _ in pairs] != list(range(expected)):
         raise RuntimeError("Not every row came back exactly once. Do all ranks read the same rows in the same order?")
@@ -144,14 +154,15 @@ def distributed_concat(accelerator: Accelerator, tensor: Tensor) -> Tensor:
     row_shapes = {tuple(shape[1:]) for shape in shapes if shape[0]} or {tuple(shapes[0][1:])}
     if len(row_shapes) > 1:
         raise ValueError(f"Rows differ in shape across ranks: {shapes}. Use distributed_concat_with_sizes.")
-    row_shape, counts = row_shapes.pop(), [shape[0] for shape in shapes]
+    row_shape = row_shapes.pop()
+    counts = [shape[0] for shape in shapes]
     padded = tensor.new_zeros((max(counts), *row_shape))
     if padded.numel() == 0:
         return tensor.new_zeros((sum(counts), *row_shape))
     if len(tensor):
         padded[: len(tensor)] = tensor
-    # Sent as bytes, as not every backend takes every dtype.
-    gathered = gather(padded.flatten().view(torch.uint8)).view(tensor.dtype).view(len(counts), *padded.shape)
+    as_bytes = padded.flatten().view(torch.uint8)  # Not every backend takes every dtype.
+    gathered = gather(as_bytes).view(tensor.dtype).view(len(counts), *padded.shape)
     return torch.cat([rows[:count] for rows, count in zip(gathered, counts, strict=True)])
 
 

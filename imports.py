@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from errors import UserError, brief
@@ -29,14 +28,3 @@ def import_named(path: str, key: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{key}: cannot import '{path}' ({brief(error)}). Write it as my_module.my_name.") from None
-
-
-def moved(module: str, **places: str) -> Callable[[str], Any]:
-    """A `__getattr__` for a module, so that names which now live higher up still import from it."""
-
-    def find(name: str) -> Any:
-        if name not in places:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(places[name]), name)
-
-    return find

@@ -4,12 +4,16 @@ Runs and the token cache note the modules that are loaded, so a helper counts ho
 """
 
 import ast
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
+import psutil
 import xxhash
 
 from imports import NAMED_PACKAGES
@@ -46,6 +50,35 @@ def changed_code(earlier: Code, now: Code) -> list[str]:
         if current["digest"] != then["digest"] and not (name == "__main__" and current in earlier.values()):
             changed.add(current["file"])
     return sorted(changed)
+
+
+def may_be_stale(code: Code) -> bool:
+    """Whether a file was written after this process began, so that it may be running an older version of it."""
+    started = psutil.Process().create_time()
+    return any((ROOT / entry["file"]).stat().st_ctime > started for entry in code.values())
+
+
+def describe_loaded(function: Any) -> list[Any]:
+    """What a function in memory does, which no file need show: it may have been defined, or replaced, at run time."""
+    if isinstance(function, partial):
+        return [describe_loaded(function.func), _plain(function.args), _plain(function.keywords)]
+    if not inspect.isfunction(function):
+        return []
+    enclosed = inspect.getclosurevars(function).nonlocals
+    return [_plain(function.__code__), _plain(function.__defaults__), _plain(enclosed)]
+
+
+def _plain(value: Any) -> Any:
+    """Code and constants, in a form that is alike in every process. Other objects are left out."""
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _plain(value.co_consts)]
+    if isinstance(value, dict):
+        return _plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_plain(part)) for part in value)
+    return repr(value) if isinstance(value, str | bytes | int | float) else None
 
 
 @cache

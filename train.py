@@ -26,13 +26,15 @@ from loading.workers import Workers
 from modeling.quantized import check_quantization
 from running import non_finite
 from running.compiling import compile_layers
-from running.memory import explain_out_of_memory, fit_train_budget
+from running.memory import explain_out_of_memory
+from running.memory_trial import fit_train_budget
 from running.meter import Meter
-from running.modes import load_model, seed_everything
-from running.optimizer import learning_rate, make_optimizer, note_peak_rates, set_rates
-from running.processes import accelerator_options, ddp_options, settle_in
+from running.model_loading import load_model
+from running.modes import preparing, seed_everything
+from running.optimizer import learning_rate, make_optimizer, set_rates
+from running.parallel import Parallel, parallel_of, parallelize
+from running.processes import accelerator_options, settle_in
 from running.progress import StepSums, evaluation_due, is_due, out_of_patience
-from running.sharding import sharded
 from running.stopping import Stopped, StopSignal
 from saving.checkpoints import State
 from saving.identity import describe_run
@@ -63,21 +65,27 @@ def train(
     describe(task, train_set, eval_sets, total_steps)
     folder = RunFolder(accelerator, task, describe_run(task, train_set, eval_sets, total_steps), overwrite)
 
-    code = 0
+    exit_code = 0
     if not (folder.is_finished() or check_only):
         with closing(folder), closing(Workers(task, accelerator.device)) as workers:  # They serve every evaluation.
             folder.lock_folder([*filter(None, [train_set]), *eval_sets.values()])
-            model = load_model(accelerator, task, trains=train_set is not None)
+            model, stored_weights = load_model(accelerator, task)
+            with preparing(accelerator, model, task):
+                task.prepare(model)  # The start-up checks. A recipe makes its teacher or its reference here.
+            parallel = parallelize(accelerator, model, task, stored_weights)
             for data in eval_sets.values():
                 try_metrics(accelerator, model, task, data, workers)
+
             if train_set is None:
-                state = folder.start(model)
-                evaluate_sets(accelerator, model, folder, eval_sets, state, generate=True, workers=workers)
-                folder.finish(state)
+                progress = folder.resume({"model": model})
+                evaluate_sets(accelerator, model, folder, eval_sets, progress, generate=True, workers=workers)
+                folder.finish(progress)
             else:
-                code = run_steps(accelerator, model, folder, train_set, eval_sets, best, total_steps, workers)
+                exit_code = run_steps(
+                    accelerator, model, folder, train_set, eval_sets, best, total_steps, workers, parallel
+                )
     accelerator.end_training()
-    return code
+    return exit_code
 
 
 def start_processes(config: Config) -> Accelerator:
@@ -95,44 +103,54 @@ def run_steps(
     best: tuple[str, bool] | None,
     total_steps: int,
     workers: Workers | None = None,
+    parallel: Parallel | None = None,
 ) -> int:
+    """`best` names the score that picks best/, and says whether higher is better."""
     config, task = folder.config, folder.task
+    parallel = parallel or parallel_of(model)
+    best_name, higher_is_better = best or ("", False)
     objective = Objective(model, task)
     budget = fit_train_budget(accelerator, objective, train_set)
-    objective, optimizer = distribute(accelerator, objective, make_optimizer(model, config.train))
-    state = folder.start(model)  # Resumes the model, and the optimizer that was just prepared, from any checkpoint.
+    optimizer = make_optimizer(model, config.train)
+    objective, optimizer = parallel.wrap(accelerator, objective, optimizer)
+
+    # What a checkpoint holds. Add your own here: whatever has a state_dict and a load_state_dict.
+    state = {"model": model, "optimizer": optimizer, "task": task}
+    progress = folder.resume(state)
     meter = Meter(accelerator, model)
 
     with (
         StopSignal(accelerator) as stop,
-        closing(load_steps(accelerator, task, train_set, state.step, budget)) as steps,
-        folder.saving_on_error(model, optimizer),
-        progress_bar("Training", total_steps, "step", initial=state.step) as bar,
+        closing(load_steps(accelerator, task, train_set, progress.step, budget)) as steps,
+        folder.rescuing(state),
+        progress_bar("Training", total_steps, "step", initial=progress.step) as bar,
     ):
         while True:
             # Evaluation comes first, so step 0 needs no code of its own.
-            due, generate = evaluation_due(config.eval, state.step, total_steps)
-            if due and state.evaluated_step < state.step:
+            due, generate = evaluation_due(config.eval, progress.step, total_steps)
+            if due and progress.evaluated_step < progress.step:
                 with suppress(Stopped):  # The evaluation is done again on resuming.
-                    scores = evaluate_sets(accelerator, model, folder, eval_sets, state, generate, workers)
-                    if best and best[0] in scores and state.note_score(scores[best[0]], higher_is_better=best[1]):
-                        folder.save_model(model, "best", state.step)
+                    scores = evaluate_sets(accelerator, model, folder, eval_sets, progress, generate, workers)
+                    if best_name in scores and progress.note_score(scores[best_name], higher_is_better):
+                        folder.save_model(model, "best", progress.step)
 
             signal = stop.received()
-            done = state.step == total_steps or out_of_patience(config.checkpoint, state.evaluations_since_best)
-            if done or signal or is_due(state.step, config.checkpoint.every):
-                folder.save_checkpoint(model, state)
+            done = progress.step == total_steps or out_of_patience(config.checkpoint, progress.evaluations_since_best)
+            if done or signal or is_due(progress.step, config.checkpoint.every):
+                folder.save(state, progress)
             if done or signal:
-                return folder.wrap_up(model, state, train_set, best, signal)
+                return folder.wrap_up(model, progress, train_set, best, signal)
 
             meter.start()
             step = next(steps)
+            folder.begin_step()
             lr = learning_rate(config.train, step.number, total_steps)
             seed_everything(config.seed, step.number, accelerator.process_index)
             with explain_out_of_memory(step.number, budget):
                 loss, grad_norm = train_step(accelerator, objective, optimizer, step, lr, config)
-            state.step = step.number
-            folder.note_step(state, {"loss": loss, "lr": lr, "grad_norm": grad_norm} | meter.read(step), step.terms)
+            progress.step = step.number
+            logged = {"loss": loss, "lr": lr, "grad_norm": grad_norm} | meter.read(step)
+            folder.note_step(progress, logged, step.terms)
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
             bar.update()
 
@@ -146,14 +164,15 @@ def train_step(
     scale = step.weight * accelerator.num_processes / step.targets
     sums = StepSums()
     for batch in step.batches:
-        with nullcontext() if batch is step.batches[-1] else accelerator.no_sync(objective):  # One sync a step.
+        is_last = batch is step.batches[-1]
+        with nullcontext() if is_last else accelerator.no_sync(objective):  # The ranks sync once a step.
             total, _ = objective(batch.to(accelerator.device), sums)
             accelerator.backward(total * scale)
 
     norm = accelerator.clip_grad_norm_(objective.parameters(), config.train.max_grad_norm or math.inf)
     loss, step.terms, grad_norm = sums.means(accelerator, step.weight, step.targets, norm)
-    # Under fp16 an overflowing gradient is normal: the scaler skips that update and lowers its scale.
-    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or accelerator.scaler):
+    may_overflow = accelerator.scaler is not None  # Under fp16, the scaler skips that update and lowers its scale.
+    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or may_overflow):
         raise non_finite.training_error(accelerator, objective, step, loss)
     set_rates(optimizer, lr, config.train)
     optimizer.step()
@@ -177,14 +196,6 @@ class Objective(torch.nn.Module):
         if sums:
             sums.add(scores.loss, scores.terms(), batch.examples)
         return scores.objective, scores.loss.detach()
-
-
-def distribute(accelerator: Accelerator, objective: Objective, optimizer: Any) -> tuple[Any, Any]:
-    note_peak_rates(optimizer, objective.model, objective.task.peak_lr_of)
-    if shards := sharded(objective.model):
-        return shards.around(objective, optimizer), accelerator.prepare(optimizer)
-    accelerator.ddp_handler = ddp_options()
-    return accelerator.prepare(objective, optimizer)
 
 
 def evaluate_sets(

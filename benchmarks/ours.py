@@ -14,12 +14,13 @@ from benchmarks.measure import hand_back, matmul_rate, measured
 from eval_loop import evaluate
 from loading.batches import load_steps
 from loading.sets import load_sets
-from running.memory import fit_train_budget
-from running.modes import load_model
+from running.memory_trial import fit_train_budget
+from running.model_loading import load_prepared_model
 from running.optimizer import make_optimizer
+from running.parallel import parallel_of
 from saving.files import read_json_lines
 from tasks import load_task
-from train import Objective, distribute, start_processes, train_step
+from train import Objective, start_processes, train_step
 
 
 def count_operations(model: Any, head: Any) -> list[int]:
@@ -45,19 +46,19 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     accelerator = start_processes(config)
     task: Any = load_task(config)
     train_set, eval_sets = load_sets(task)
-    model = load_model(accelerator, task)
+    model = load_prepared_model(accelerator, task)
     on_cpu = accelerator.device.type == "cpu"  # On a GPU, the hooks that count would slow it down.
     if train_set:
         objective = Objective(model, task)
         budget = fit_train_budget(accelerator, objective, train_set)
-        objective, optimizer = distribute(accelerator, objective, make_optimizer(model, config.train))
-        counts = count_operations(model, task.head) if on_cpu else []
+        objective, optimizer = parallel_of(model).wrap(accelerator, objective, make_optimizer(model, config.train))
+        counts = count_operations(model, task.runner.head) if on_cpu else []
         with measured() as result:
             steps = islice(load_steps(accelerator, task, train_set, 0, budget), config.train.max_steps)
             losses = [train_step(accelerator, objective, optimizer, s, config.train.lr, config)[0] for s in steps]
         result |= {"losses": losses}
     else:
-        counts = count_operations(model, task.head) if on_cpu else []
+        counts = count_operations(model, task.runner.head) if on_cpu else []
         with tempfile.TemporaryDirectory() as folder:
             with measured() as result:
                 scores = evaluate(accelerator, model, task, eval_sets["eval"], file := Path(folder, "rows.jsonl"))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any, TypeVar
 
@@ -49,7 +49,9 @@ def cut(examples: list[Example], budget: int) -> list[list[Example]]:
 
 def micro_batches(task: Encoder, examples: list[Example], budget: int) -> list[list[Example]]:
     """The costliest comes first."""
-    return (cut_sharing if task.shares_starts and shared_start(examples) else cut)(examples, budget)
+    if task.shares_starts and shared_start(examples):
+        return cut_sharing(examples, budget)
+    return cut(examples, budget)
 
 
 def count_steps(config: Config, data: ExampleSet | None) -> int:
@@ -73,6 +75,11 @@ def _steps_per_epoch(config: Config, data: StoredSet) -> int:
 
 def step_examples(config: Config, data: ExampleSet, start: int) -> Iterator[list[Example]]:
     """The examples of each step after `start`, without end. They depend on the seed and on nothing else."""
+    for step, examples in enumerate(_draw_steps(config, data, start), start + 1):
+        yield [replace(example, seed=(config.seed, step, place)) for place, example in enumerate(examples)]
+
+
+def _draw_steps(config: Config, data: ExampleSet, start: int) -> Iterator[list[Example]]:
     size = config.train.batch_size
     if isinstance(data, StoredSet):
         per_epoch = _steps_per_epoch(config, data)
@@ -111,21 +118,24 @@ def load_steps(
     """This rank's micro-batches for each step after `start`."""
 
     def planned() -> Iterator[tuple[Any, list[list[Example]]]]:
-        for examples in step_examples(task.config, data, start):
+        for number, examples in enumerate(step_examples(task.config, data, start), start + 1):
             costs = [example.cost for example in examples]
-            shares, cheapest = deal(examples, costs, accelerator.num_processes), [examples[costs.index(min(costs))]]
-            mine = shares[accelerator.process_index]
-            own, fillers = micro_batches(task, mine or cheapest, budget), 0
+            shares = deal(examples, costs, accelerator.num_processes)
+            my_share = shares[accelerator.process_index]
+            cheapest = [examples[costs.index(min(costs))]]
+            my_batches = micro_batches(task, my_share or cheapest, budget)
+            fillers = 0
             if task.config.train.shard:  # Every rank takes part in every micro-batch.
-                fillers = max(len(micro_batches(task, share, budget)) for share in shares if share) - len(own)
-            totals = sum(example.targets for example in examples), sum(costs), float(bool(mine))
-            yield (totals, fillers), own + [cheapest] * fillers
+                most_batches = max(len(micro_batches(task, share, budget)) for share in shares if share)
+                fillers = most_batches - len(my_batches)
+            targets = sum(example.targets for example in examples)
+            step = Step(number, [], targets, tokens=sum(costs), weight=1.0 if my_share else 0.0)
+            yield (step, fillers), my_batches + [cheapest] * fillers
 
-    collated = collate_ahead(task, planned(), accelerator.device)
-    for number, ((totals, fillers), batches) in enumerate(collated, start + 1):
+    for (step, fillers), batches in collate_ahead(task, planned(), accelerator.device):
         for batch in batches[len(batches) - fillers :]:
             batch.is_filler = True
-        yield Step(number, batches, *totals)
+        yield replace(step, batches=batches)
 
 
 def load_batches(

@@ -12,7 +12,8 @@ from loading.encoder import Encoder
 from loading.sets import STREAM_PREVIEW, ExampleSet
 from metrics import find_metrics
 from metrics.normalizers import load_normalizer
-from metrics.scoreboard import Group, Scoreboard, flat_name, parse_selector
+from metrics.results import flat_name
+from metrics.scoreboard import Group, Scoreboard, parse_selector
 
 
 def check_options(task: Encoder) -> None:

@@ -16,6 +16,7 @@ class Encoder(Protocol):
     produces: tuple[str, ...]
     max_length: int
     shares_starts: bool
+    trains: bool
     answer_role: str | None
 
     def known_columns(self) -> list[str]: ...

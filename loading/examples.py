@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loading.randomness import mix_seeds
+
 
 @dataclass
 class Example:
@@ -29,10 +31,20 @@ class Example:
     source: str = ""  # In a mix, the name of its source.
     references: list[str] | None = None  # Every accepted answer, if the row lists them.
     sample: int = 0  # Which of the row's samples is being drawn.
+    seed: tuple[int, ...] = ()  # The run's seed, the step (0 in evaluation), and which of its examples this is.
 
     @property
     def cost(self) -> int:
         return self.length + self.new_tokens
+
+    def generator(self) -> torch.Generator:
+        """Random numbers of this example's own: the same on any split, new at each step, alike in every evaluation."""
+        return torch.Generator().manual_seed(mix_seeds(self.seed))
+
+
+def sequences_of(example: Example) -> list[dict[str, Any]]:
+    """An example is one sequence, unless it was made by `CausalLM.together`."""
+    return [example.inputs, *example.inputs.get("others", [])]
 
 
 @dataclass
@@ -50,14 +62,19 @@ class Batch:
         return self.tensors[name]
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: to_device(value, device) for name, value in self.tensors.items()}
-        sent = {name: (self[name], now, now._version) for name, now in moved.items() if now is not self[name]}
-        return Batch(self.examples, moved, self._sent | sent, self.is_filler)
+        tensors, sent = {}, dict(self._sent)
+        for name, original in self.tensors.items():
+            tensors[name] = moved = to_device(original, device)
+            if moved is not original:
+                sent[name] = original, moved, moved._version
+        return Batch(self.examples, tensors, sent, self.is_filler)
 
     def on_cpu(self, name: str) -> Tensor:
         """Reading from a GPU waits for all its work, so the original serves unless the tensor was changed since."""
-        original, sent, version = self._sent.get(name, (None, None, 0))
-        return (original if self[name] is sent and self[name]._version == version else self[name]).cpu()
+        tensor = self[name]
+        original, moved, version = self._sent.get(name, (None, None, 0))
+        is_unchanged = tensor is moved and tensor._version == version
+        return original.cpu() if is_unchanged else tensor.cpu()
 
     def pin_memory(self) -> "Batch":
         return Batch(self.examples, {name: value.pin_memory() for name, value in self.tensors.items()})

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from errors import UserError
-from loading.cache import COLUMNS as COLUMNS
 from loading.cache import open_cache
 from loading.encoder import Encoder
 from loading.encoding import Summary, encode_rows
@@ -143,6 +142,7 @@ def load_sets(
 ) -> tuple[ExampleSet | None, dict[str, ExampleSet]]:
     """The training set and the named evaluation sets. The problems of all sets are reported together."""
     train, evals = open_sources(task.config, task.known_columns(), train_rows, eval_rows)
+    task.trains = train is not None
     task.study([*filter(None, [train]), *evals.values()])
     sources = [(part.name_in_mix or "train", part, True) for part in train.parts or [train]] if train else []
     sources += [(name, source, False) for name, source in evals.items()]

@@ -35,6 +35,7 @@ class RowSource:
     weight: float = 1.0
     name_in_mix: str = ""
     parts: list["RowSource"] = field(default_factory=list)  # Of a mix.
+    map: str | None = None  # The name of the function that its rows pass through.
 
     def __iter__(self) -> Iterator[Row]:
         for index, row in enumerate(self.read()):
@@ -89,7 +90,7 @@ def open_source(source: str | Source, config: Config, known_columns: list[str], 
         raw = _from_files(source, path, config, [*known_columns, *source.columns.values()])
     own = [source.columns, source.header, source.revision, source.map]
     fingerprint = digest([raw.fingerprint, own]) if any(own) else raw.fingerprint
-    return replace(raw, read=lambda: shape(raw.read()), fingerprint=fingerprint, weight=source.weight)
+    return replace(raw, read=lambda: shape(raw.read()), fingerprint=fingerprint, weight=source.weight, map=source.map)
 
 
 def _from_files(source: Source, path: Path, config: Config, known_columns: list[str]) -> RowSource:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import cloudpickle
 import torch
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from errors import UserError
 from loading.encoder import Encoder
 from loading.examples import Batch, Example
+from loading.randomness import borrowing_generators, mix_seeds
 
 # Ctrl-C, a scheduler's request and its warnings, and a closed terminal.
 STOP_SIGNALS = [
@@ -27,11 +28,19 @@ STOP_SIGNALS = [
 Job = tuple[Any, list[list[Example]]]  # A note, which is handed back as it is, and the examples of some batches.
 
 
+def make_batch(task: Encoder, examples: list[Example]) -> Batch:
+    """What `collate` draws depends on these examples' seeds alone, and not on which process runs it or when."""
+    seed = mix_seeds([number for example in examples for number in example.seed])
+    with borrowing_generators(seed):
+        return Batch(examples, task.collate(examples))
+
+
 class Workers:
     """Loader processes for one task. They start at their first use and serve until `close`, as starting is slow."""
 
     def __init__(self, task: Encoder, device: torch.device) -> None:
         count = 2 * (device.type != "cpu") if task.config.data.workers is None else task.config.data.workers
+        self._task = task
         self._jobs = _Jobs()
         self._loader = DataLoader(
             _Collated(task),
@@ -47,6 +56,10 @@ class Workers:
 
     def collate(self, jobs: Iterable[Job]) -> Iterator[tuple[Any, list[Batch]]]:
         """The order is kept, for errors too: however far ahead one is met, all that came before it is yielded first."""
+        if not self._loader.num_workers and not self._loader.pin_memory:
+            for note, batches in jobs:
+                yield note, [make_batch(self._task, examples) for examples in batches]
+            return
         self._jobs.pending, self._jobs.failure = jobs, None
         for result in self._loader:
             if isinstance(result, UserError):
@@ -93,7 +106,7 @@ class _Collated(Dataset[Any]):
 
     def __getitem__(self, job: Any) -> Any:
         try:
-            return job[0], [Batch(examples, self.task.collate(examples)) for examples in job[1]]
+            return job[0], [make_batch(self.task, examples) for examples in job[1]]
         except UserError as error:  # Raised here, it would come back wrapped in a traceback.
             return error
 
@@ -115,7 +128,7 @@ class Portable:
 class _WithoutModels(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         is_model = isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None
-        if is_model or isinstance(value, WeakKeyDictionary) or (torch.is_tensor(value) and value.is_cuda):
+        if is_model or isinstance(value, WeakKeyDictionary | ref) or (torch.is_tensor(value) and value.is_cuda):
             return _unchanged, (None,)
         return super().reducer_override(value)
 

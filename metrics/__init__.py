@@ -3,17 +3,33 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from config import Config, Eval
 from errors import UserError, choices
 from imports import import_named
 from metrics import labels, text, tokens
-from metrics.base import Counts, Metric, Record, averaged, per_token, ratio
+from metrics.base import Counts, Metric, Record, averaged, per_token, ratio, without_text
 from metrics.normalizers import load_normalizer, squad
 from metrics.samples import majority_vote, pass_at
 
-__all__ = ["Counts", "Metric", "Record", "averaged", "find_metrics", "pass_at", "per_token"]
+__all__ = ["Counts", "Metric", "Record", "averaged", "find_metrics", "pass_at", "per_token", "without_text"]
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+_FIXED = {  # Those that no key of the config changes.
+    "loss": tokens.loss,
+    "perplexity": tokens.perplexity,
+    "token_accuracy": tokens.token_accuracy,
+    "top5_accuracy": tokens.top5_accuracy,
+    "accuracy": labels.accuracy,
+    "f1": labels.f1,
+    "precision": labels.precision,
+    "recall": labels.recall,
+    "entity_f1": labels.entity_f1,
+    "accuracy_norm": labels.accuracy_norm,
+    "bleu": text.bleu,
+    "chrf": text.chrf,
+    "cut_off": text.cut_off,
+}
 
 
 def find_metrics(names: list[str], config: Config) -> dict[str, Metric]:
@@ -23,39 +39,29 @@ def find_metrics(names: list[str], config: Config) -> dict[str, Metric]:
     def normalize(value: str) -> str:
         return normalizer()(value)
 
-    exact_match = text.exact_match(normalize, config.eval.answer_pattern)
+    pattern = config.eval.answer_pattern
+    exact_match = cache(lambda: text.exact_match(normalize, pattern))
 
     def is_right(record: Record) -> float:
-        return ratio(exact_match.count(record) or {})
+        return ratio(exact_match().count(record) or {})
 
-    built_in = {
-        "loss": tokens.loss,
-        "perplexity": tokens.perplexity,
-        "token_accuracy": tokens.token_accuracy,
-        "top5_accuracy": tokens.top5_accuracy,
-        "accuracy": labels.accuracy,
-        "f1": labels.f1,
-        "precision": labels.precision,
-        "recall": labels.recall,
-        "entity_f1": labels.entity_f1,
-        "accuracy_norm": labels.accuracy_norm,
+    made_on_demand: dict[str, Callable[[], Metric]] = {
         "exact_match": exact_match,
-        "token_f1": text.token_f1(squad if config.eval.normalizer == "none" else normalize),
-        "pass_at_1": pass_at(1, is_right),
-        "majority_vote": majority_vote(text.extractor(normalize, config.eval.answer_pattern), is_right),
-        "wer": text.error_rate(normalize, characters=False),
-        "cer": text.error_rate(normalize, characters=True),
-        **{name: text.rouge(name) for name in ("rouge1", "rouge2", "rougeL")},
-        "bleu": text.bleu,
-        "chrf": text.chrf,
-        "cut_off": text.cut_off,
+        "token_f1": lambda: text.token_f1(squad if config.eval.normalizer == "none" else normalize),
+        "pass_at_1": lambda: pass_at(1, is_right),
+        "majority_vote": lambda: majority_vote(text.extractor(normalize, pattern), is_right),
+        "wer": lambda: text.error_rate(normalize, characters=False),
+        "cer": lambda: text.error_rate(normalize, characters=True),
+        **{name: partial(text.rouge, name) for name in _ROUGES},
     }
     found: dict[str, Metric] = {}
     for name in names:
         if name == "rouge":
-            found |= {key: metric for key, metric in built_in.items() if key.startswith("rouge")}
-        elif name in built_in:
-            found[name] = built_in[name]
+            found |= {key: text.rouge(key) for key in _ROUGES}
+        elif name in _FIXED:
+            found[name] = _FIXED[name]
+        elif name in made_on_demand:
+            found[name] = made_on_demand[name]()
         elif match := re.fullmatch(r"pass_at_([1-9]\d*)", name):
             if int(match[1]) > (samples := config.eval.generate.samples):
                 raise UserError(
@@ -71,7 +77,7 @@ def find_metrics(names: list[str], config: Config) -> dict[str, Metric]:
                 raise UserError(f"eval.metrics: '{name}' would be logged as '{key}', which is taken. Rename it.")
             found[key] = _kept_apart(name, metric, config.eval) if isinstance(metric, Metric) else averaged(metric)
         else:
-            valid = choices(name, [*built_in, "rouge"])
+            valid = choices(name, [*_FIXED, *made_on_demand, "rouge"])
             raise UserError(f"eval.metrics: unknown metric '{name}'. Use my_module.my_metric or one of: {valid}")
     return found
 

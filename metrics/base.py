@@ -1,7 +1,7 @@
 """What a metric is: counts made from one record, and a score made from summed counts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 # Numbers add up over rows. Lists are joined, for a metric that needs the whole set at once.
@@ -31,15 +31,28 @@ class Record:
     truncated: str | None = None  # Why the row was cut to fit, if it was.
     seen: str | None = None  # Of such a row, the start and the end of what the model got.
 
+    def with_prediction(self, prediction: Any) -> "Record":
+        """The same row with another answer, such as one of its samples."""
+        return replace(self, prediction=prediction)
+
 
 @dataclass(frozen=True)
 class Metric:
     count: Callable[[Record], Counts | None]  # None leaves the row out.
     score: Callable[[Counts], float]
     higher_is_better: bool = True
-    needs: tuple[Kind, ...] = ()  # The task must produce one of these. Text is generated for whoever reads it.
+    needs: tuple[Kind, ...] = ()  # The task must produce one of these.
     reductions: dict[str, Callable[[Any, Any], Any]] = field(default_factory=dict)  # See `per_token`.
     bounds: tuple[float, float] | None = None  # The lowest and highest possible score, for intervals and axes.
+    reads_text: bool = True  # For a metric of your own. See `without_text`.
+
+
+def without_text(metric: Any) -> Any:
+    """Say that a metric of your own, or a function of one record, needs no generated text. That saves the time."""
+    if isinstance(metric, Metric):
+        return replace(metric, reads_text=False)
+    metric.reads_text = False
+    return metric
 
 
 def ratio(sums: Counts) -> float:
@@ -53,7 +66,7 @@ def averaged(function: Callable[[Record], float | None], higher_is_better: bool 
         value = function(record)
         return None if value is None else {"sum": float(value), "n": 1}
 
-    return Metric(count, ratio, higher_is_better)
+    return Metric(count, ratio, higher_is_better, reads_text=getattr(function, "reads_text", True))
 
 
 def per_token(function: Callable[[Any, Any], Any], higher_is_better: bool = True) -> Metric:
@@ -63,7 +76,7 @@ def per_token(function: Callable[[Any, Any], Any], higher_is_better: bool = True
     def count(record: Record) -> Counts | None:
         return {"sum": record.values[name], "n": record.tokens} if record.tokens else None
 
-    return Metric(count, ratio, higher_is_better, ("tokens",), {name: function})
+    return Metric(count, ratio, higher_is_better, ("tokens",), {name: function}, reads_text=False)
 
 
 def add_counts(sums: Counts, counts: Counts) -> None:

@@ -1,4 +1,4 @@
-"""Find out what a metric reads by watching it. A helper, a generator or `asdict` hides nothing from that."""
+"""Leave a row out of a user's metric if it lacks what the metric reads. A helper, or `asdict`, hides no read."""
 
 from typing import Any
 
@@ -16,6 +16,18 @@ class _Watched(Record):
     __slots__ = ("read",)
     read: set[str]
 
+    def __new__(cls, *values: Any, **named: Any) -> "_Watched":
+        watched = super().__new__(cls)
+        watched.read = set()
+        return watched
+
+    def with_prediction(self, prediction: Any) -> Record:
+        """Copying a field is not reading it. What is read of the copy counts for the row."""
+        fields = super().__getattribute__("__dict__")
+        copy = _Watched(**fields | {"prediction": prediction})
+        copy.read = self.read
+        return copy
+
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__
         if kind := _STANDS_FOR.get(name):
@@ -26,12 +38,12 @@ class _Watched(Record):
 
 
 def count_watched(metric: Metric, record: Record) -> tuple[Counts | None, set[str]]:
-    """The counts of a row that lacks a prediction or a reference, and which of the two the metric read.
+    """The counts of a row, and which of its prediction and its reference the metric read.
 
     The counts are None if the metric needs what the row lacks.
     """
     watched = _Watched(**vars(record))
-    watched.read = read = set[str]()
+    read = watched.read
     try:
         counts = metric.count(watched)
     except _NoPrediction:
@@ -40,5 +52,8 @@ def count_watched(metric: Metric, record: Record) -> tuple[Counts | None, set[st
         if "reference" not in read or record.reference is not None:
             raise
         return None, read
-    compared_with_nothing = read == {"prediction", "reference"} and record.reference is None
-    return None if compared_with_nothing or ("prediction" in read and record.prediction is None) else counts, read
+    if "prediction" in read and record.prediction is None:  # The metric caught even _NoPrediction.
+        return None, read
+    if read == {"prediction", "reference"} and record.reference is None:  # It compared with nothing.
+        return None, read
+    return counts, read

@@ -31,6 +31,7 @@ class EvalResult:
     non_finite: list[int]  # Indices of the first rows whose loss is NaN or infinite.
     seconds: float = 0.0
     lost: dict[str, int] = field(default_factory=dict)  # Rows dropped, truncated or left with no target.
+    readers: list[str] = field(default_factory=list)  # The user's metrics that reached for a prediction.
 
     @property
     def examples(self) -> int:

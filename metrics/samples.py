@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from math import comb
 
 from metrics.base import SHARE, Counts, Metric, Record, ratio
 
 
 def _each(record: Record) -> list[Record]:
-    return [replace(record, prediction=text) for text in record.samples or [record.prediction]]
+    return [record.with_prediction(text) for text in record.samples or [record.prediction]]
 
 
 def pass_at(k: int, is_right: Callable[[Record], float]) -> Metric:

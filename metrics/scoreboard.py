@@ -15,7 +15,6 @@ from metrics.normalizers import tidy
 from metrics.probabilities import LIKELIEST, MOST_CLASSES, NotStored, as_read, shortened
 from metrics.reads import count_watched
 from metrics.results import EvalResult, Group, GroupResult
-from metrics.results import flat_name as flat_name
 
 MAX_GROUPS = 500
 
@@ -38,7 +37,7 @@ def parse_selector(selector: str) -> tuple[str | None, Group]:
 
 class Scoreboard:
     def __init__(self, config: Config, set_name: str, readers: Iterable[str] = ()) -> None:
-        """`readers` are the metrics known to read `record.prediction`. More are noted as rows are added."""
+        """`readers` are the user's metrics that read `record.prediction`. They count only rows that have one."""
         self.name, self.readers = set_name, set(readers)
         rules: list[tuple[Group, list[str]]] = [({}, ["loss", *(config.eval.metrics or []), "cut_off"])]
         for selector, names in config.eval.metrics_for.items():
@@ -49,18 +48,24 @@ class Scoreboard:
         self.metrics = find_metrics(all_names, config)
         self.users_own = {name.rpartition(".")[2] for name in all_names if "." in name}
         self.sums: dict[tuple[Any, ...], dict[str, Counts]] = defaultdict(lambda: defaultdict(dict))
+        self._without_prediction: dict[tuple[Any, ...], dict[str, Counts]] = defaultdict(lambda: defaultdict(dict))
         self.examples: Counter[tuple[Any, ...]] = Counter()
         self.values_seen: Counter[str] = Counter()
         self.non_finite: list[int] = []
         self._labels = GroupLabels()
 
     def metrics_for(self, group: Group) -> dict[str, Metric]:
-        return {
-            key: m for wanted, metrics in self.rules if wanted.items() <= group.items() for key, m in metrics.items()
-        }
+        found: dict[str, Metric] = {}
+        for selected, metrics in self.rules:
+            if selected.items() <= group.items():
+                found |= metrics
+        return found
 
     def needs_text(self, group: Group) -> bool:
-        return any("text" in metric.needs or key in self.readers for key, metric in self.metrics_for(group).items())
+        for key, metric in self.metrics_for(group).items():
+            if "text" in metric.needs or (key in self.users_own and metric.reads_text):
+                return True
+        return False
 
     def add(self, record: Record, where: str = "", stored_counts: dict[str, Counts] | None = None) -> dict[str, Any]:
         """Count one row, and return its line for the predictions file. `stored_counts` are its earlier line's."""
@@ -80,7 +85,7 @@ class Scoreboard:
             except Exception as error:
                 row = where or f"row {record.index} of '{self.name}'"
                 raise UserError(f"The metric '{key}' failed on {row}: {blame(error)}") from error
-        self.add_counted(record.group, counts)
+        self.add_counted(record.group, counts, has_prediction=record.prediction is not None)
         self._labels.add(record.group, record.values, record.reference)
         if not math.isfinite(record.loss) and len(self.non_finite) < 10:
             self.non_finite.append(record.index)
@@ -91,19 +96,22 @@ class Scoreboard:
     def _count(self, key: str, metric: Metric, record: Record) -> Counts | None:
         if "log_likelihoods" in record.values and metric.needs == ("text",):
             return None
-        if record.prediction is not None and record.reference is not None:
-            return metric.count(record)
+        is_complete = record.prediction is not None and record.reference is not None
         compares = metric.needs not in ((), ("tokens",)) or key in self.readers
         if key not in self.users_own:
-            return None if compares else metric.count(record)
+            return metric.count(record) if is_complete or not compares else None
+        if compares and is_complete:
+            return metric.count(record)
         if compares and record.prediction is None:
             return None
         counted, read = count_watched(metric, record)
-        if "prediction" in read and record.prediction is None:
+        if "prediction" in read:
             self.readers.add(key)
+        if "prediction" in read and record.prediction is None and not metric.reads_text:
+            raise UserError("it reads record.prediction, but is marked as `without_text`. Remove that mark.")
         return counted
 
-    def add_counted(self, group: Group, counts: dict[str, Counts]) -> None:
+    def add_counted(self, group: Group, counts: dict[str, Counts], has_prediction: bool = True) -> None:
         places: list[tuple[Any, ...]] = [(), *group.items()]
         for place in places:
             if place and place not in self.examples:
@@ -111,9 +119,17 @@ class Scoreboard:
                 check_group_count(place[0], self.values_seen[place[0]])
             self.examples[place] += 1
             for key, counted in counts.items():
-                add_counts(self.sums[place][key], counted)
+                # A later row may show that a user's metric reads predictions, and this row is then left out.
+                is_sure = has_prediction or key not in self.users_own
+                sums = self.sums if is_sure else self._without_prediction
+                add_counts(sums[place][key], counted)
 
     def result(self) -> EvalResult:
+        for place, by_metric in self._without_prediction.items():
+            for key in by_metric.keys() - self.readers:
+                add_counts(self.sums[place][key], by_metric[key])
+        self._without_prediction.clear()
+
         groups = []
         for place in sorted(self.examples, key=lambda place: [(part is None, part) for part in place]):
             sums = self.sums[place]
@@ -121,7 +137,7 @@ class Scoreboard:
             group = {place[0]: place[1]} if place else {}
             tokens = sums.get("loss", {}).get("n", 0)
             groups.append(GroupResult(group, self.examples[place], tokens, scores, self._labels.is_one_class(place)))
-        return EvalResult(self.name, groups, self.non_finite)
+        return EvalResult(self.name, groups, self.non_finite, readers=sorted(self.readers))
 
     def _score(self, key: str, sums: Counts, place: tuple[Any, ...]) -> float:
         try:

@@ -52,7 +52,8 @@ class Head:
         """The loss and each reduction, per token."""
         # Filled in place: small results left between large chunks would fragment the heap.
         values = {name: torch.empty(len(targets), device=states.device) for name in ("loss", *reductions)}
-        for start in range(0, len(targets), size := chunk_rows(states.device, training=False)):
+        size = chunk_rows(states.device, training=False)
+        for start in range(0, len(targets), size):
             part = slice(start, start + size)
             logits = self.logits(states[part])
             for name, reduction in reductions.items():
@@ -100,7 +101,10 @@ def sum_by_example(values: Tensor, owners: Tensor, examples: int) -> Tensor:
 
 def _losses(all_log_probs: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     log_probs = all_log_probs.gather(1, targets[:, None])[:, 0]
-    return -log_probs * (1 - smoothing) - (all_log_probs.mean(-1) * smoothing if smoothing else 0), log_probs
+    losses = -log_probs * (1 - smoothing)
+    if smoothing:
+        losses = losses - all_log_probs.mean(-1) * smoothing
+    return losses, log_probs
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -138,7 +142,9 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, by_loss: Tensor | None, by_log_prob: Tensor | None) -> Any:  # type: ignore[override]
         states, targets, example_of_target = ctx.saved_tensors
-        grads, ctx.grads, wanted = ctx.grads, None, ctx.needs_input_grad[:3]
+        wanted = ctx.needs_input_grad[:3]
+        grads = ctx.grads
+        ctx.grads = None  # They are changed in place, and so serve once.
         is_plain_sum = by_log_prob is None and by_loss is not None and by_loss.stride() == (0,)
         only_states = not any(wanted[1:]) and not ctx.smoothing  # A state's gradient is that of its own token alone.
         ctx.head.makes_gradients_early = is_plain_sum or only_states
@@ -171,21 +177,20 @@ def _in_chunks(
     dtype = compute_dtype(head.linear.weight)
     cast_weight = head.linear.weight.to(dtype)
     losses, log_probs = (torch.empty(len(targets), device=states.device) for _ in range(2))
-    inputs = states, head.linear.weight, head.linear.bias
-    kinds = states.dtype, *[torch.promote_types(head.linear.weight.dtype, torch.float32)] * 2  # Sums over chunks.
-    grads = [
-        torch.zeros_like(tensor, dtype=kind) if want else None
-        for tensor, kind, want in zip(inputs, kinds, wanted, strict=True)
-    ]
-    states_grad, weight_grad, bias_grad = grads
-    for start in range(0, len(targets), size := chunk_rows(states.device, training=True)):
+    summed_in = torch.promote_types(head.linear.weight.dtype, torch.float32)  # These two are sums over all chunks.
+    states_grad = torch.zeros_like(states) if wanted[0] else None
+    weight_grad = torch.zeros_like(head.linear.weight, dtype=summed_in) if wanted[1] else None
+    bias_grad = torch.zeros_like(head.linear.bias, dtype=summed_in) if wanted[2] else None
+    size = chunk_rows(states.device, training=True)
+    for start in range(0, len(targets), size):
         part = slice(start, start + size)
         logits = head.logits(states[part], cast_weight)
         cap_slope = 1 - (logits / head.cap) ** 2 if head.cap and any(wanted) else None
         losses[part], log_probs[part] = _losses(torch.log_softmax(logits, -1, out=logits), targets[part], smoothing)
         if any(wanted):
             # The gradient of cross-entropy by the logits is the probabilities less the (smoothed) one-hot target.
-            grad, at_target = logits.exp_(), logits.new_full((len(logits), 1), smoothing - 1)
+            grad = logits.exp_()
+            at_target = logits.new_full((len(logits), 1), smoothing - 1)
             of_loss: Any = 1
             if factors:
                 of_loss, of_target = (factor[part, None] for factor in factors)
@@ -198,7 +203,8 @@ def _in_chunks(
                 grad *= cap_slope
             if bias_grad is not None:
                 bias_grad += grad.sum(0)
-            grad, scaled_states = grad.to(dtype), (states[part] * head.scale).to(dtype)
+            grad = grad.to(dtype)
+            scaled_states = (states[part] * head.scale).to(dtype)
             if states_grad is not None:
                 states_grad[part] = grad @ cast_weight * head.scale
             if weight_grad is not None and weight_grad.dtype == dtype:
@@ -207,4 +213,4 @@ def _in_chunks(
                 weight_grad += grad.T @ scaled_states
             del grad
         del logits
-    return losses, log_probs, grads
+    return losses, log_probs, [states_grad, weight_grad, bias_grad]

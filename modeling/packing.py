@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from loading.examples import Batch
+from loading.examples import Batch, sequences_of
 from modeling.blocks import Blocks
 from modeling.head import compute_dtype
 from modeling.transfers import send
@@ -33,10 +34,10 @@ def pack(rows: list[list[int]]) -> dict[str, Tensor]:
     previous = None
     # In sorted order, a row shares more with the row before it than with any earlier one.
     for number in sorted(range(len(rows)), key=rows.__getitem__):
-        row, shared = rows[number], 0
+        row = rows[number]
+        shared = 0
         if previous is not None:
-            pairs = enumerate(zip(row, rows[previous], strict=False))
-            shared = next((position for position, (a, b) in pairs if a != b), min(len(row), len(rows[previous])))
+            shared = len(commonprefix([row, rows[previous]]))  # type: ignore[type-var]
             slots[number, :shared] = slots[previous, :shared]
         slots[number, shared : len(row)] = range(len(ids), len(ids) + len(row) - shared)
         slots[number, len(row) :] = slots[number, len(row) - 1]  # Padding on the right, which causal attention ignores.
@@ -55,27 +56,37 @@ def pack_batch(batch: Batch, whole_rows: bool = False) -> Batch | None:
     if "slots" in batch.tensors:  # `collate` packed it.
         return batch
     ids, mask, places = (batch.on_cpu(name) for name in ("input_ids", "attention_mask", "places"))
-    lengths, width = mask.sum(1), ids.shape[1]
-    row_of_target, positions = places // width, places % width
+    lengths = mask.sum(1)
+    width = ids.shape[1]
     if mask.ndim != 2 or (mask != (torch.arange(width) < lengths[:, None])).any():
         return None
-    # Nothing after a row's last target is computed, nor that target itself: it predicts nothing.
-    needed = torch.ones_like(lengths).scatter_reduce(0, row_of_target, positions + 1, "amax").tolist()
-    needed = lengths.tolist() if whole_rows else needed
-    rows, starts, first = ids.tolist(), [], 0
+    row_of_target = places // width
+    positions = places % width
+    if not whole_rows:  # Nothing after a row's last target is computed, nor that target itself: it predicts nothing.
+        lengths = torch.ones_like(lengths).scatter_reduce(0, row_of_target, positions + 1, "amax")
+    rows, needed = ids.tolist(), lengths.tolist()
+
+    starts = []
+    first_row = 0  # Of the example at hand, which may have several.
     for example in batch.examples:
-        if example.new_tokens and (prompt := example.prompt):
-            if rows[first][: len(prompt)] == prompt:  # Nearly always, and generation then starts from that row's keys.
-                needed[first] = max(needed[first], len(prompt))
-                starts.append(first)
-            else:
-                starts.append(len(rows))
-                rows, needed = [*rows, prompt], [*needed, len(prompt)]
-        first += 1 + len(example.inputs.get("others", ()))
-    tensors = pack([row[:length] for row, length in zip(rows, needed, strict=True)])
-    tensors |= {"places": tensors["slots"][row_of_target, positions], "starts": torch.tensor(starts, dtype=torch.long)}
-    packed = Batch(batch.examples, tensors).to(batch["input_ids"].device)
-    packed.tensors = {name: value for name, value in batch.tensors.items() if name != "attention_mask"} | packed.tensors
+        prompt = example.prompt if example.new_tokens else None
+        if (
+            prompt and rows[first_row][: len(prompt)] == prompt
+        ):  # Nearly always. Generation starts from that row's keys.
+            needed[first_row] = max(needed[first_row], len(prompt))
+            starts.append(first_row)
+        elif prompt:
+            starts.append(len(rows))
+            rows.append(prompt)
+            needed.append(len(prompt))
+        first_row += len(sequences_of(example))
+
+    layout = pack([row[:length] for row, length in zip(rows, needed, strict=True)])
+    layout["places"] = layout["slots"][row_of_target, positions]
+    layout["starts"] = torch.tensor(starts, dtype=torch.long)
+    packed = Batch(batch.examples, layout).to(batch["input_ids"].device)
+    others = {name: tensor for name, tensor in batch.tensors.items() if name != "attention_mask"}
+    packed.tensors = others | packed.tensors
     return packed
 
 
@@ -100,8 +111,11 @@ class Packed:
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> Tensor:
         mask = arguments.pop("mask")
         if self.prompts is not None:
-            parts = self.prompts[:, self.common :], self.prompts[:1, : self.common]
-            self.memory[len(self.memory)] = [_as_rows(s, slots).contiguous() for slots in parts for s in (key, value)]
+            own_slots = self.prompts[:, self.common :]
+            shared_slots = self.prompts[:1, : self.common]
+            layer = self.memory[len(self.memory)] = []
+            for slots in (own_slots, shared_slots):
+                layer += [_as_rows(states, slots).contiguous() for states in (key, value)]
         if self.blocks:
             return self.blocks.attend(query, key, value, mask, **arguments)
         query, key, value = (_as_rows(states, self.slots) for states in (query, key, value))
@@ -113,6 +127,7 @@ def _lean_sdpa(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **arguments: Any
 ) -> tuple[Tensor, None]:
     """transformers' sdpa. Given no mask, that leaves key heads grouped, even where only the quadratic kernel can."""
+    query, key, value = (states.to(compute_dtype(value)) for states in (query, key, value))  # Before any copy.
     groups = getattr(module, "num_key_value_groups", 1)
     if groups > 1 and attention_mask is None and _lacks_grouped_kernel(query):
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
@@ -248,7 +263,8 @@ def _attention(
 
 
 def _mask(**arguments: Any) -> Tensor | None:
-    return (layout.make_mask if (layout := _LAYOUT.get()) else _sdpa_mask)(**arguments)
+    layout = _LAYOUT.get()
+    return layout.make_mask(**arguments) if layout else _sdpa_mask(**arguments)
 
 
 AttentionInterface.register("sdpa", _lean_sdpa)  # For models that are not packed.

@@ -10,13 +10,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, logging
 
 from config import Model
 from errors import UserError, brief
-from modeling.lora import add_lora as add_lora
 from modeling.lora import embedding_layers, load_adapter
-from modeling.lora import without_lora_wrapper as without_lora_wrapper
-from modeling.origins import BASE_CONFIG, base_of, described_by, find_file, location_of
-from modeling.origins import HUB_ARGUMENTS as HUB_ARGUMENTS
+from modeling.origins import BASE_CONFIG, HUB_ARGUMENTS, base_of, described_by, find_file, location_of
 from modeling.quantized import quantizing, settle_quantized
-from modeling.weights import mark_as_new, restore
+from modeling.weights import mark_as_new, planned_dtype, restore
 
 # An adapter's folder has a part of its own if it has one of these files. Otherwise the part is its base's.
 _PART_FILES = {
@@ -135,6 +132,7 @@ def frozen_copy(model: Any) -> Any:
     """The model as it is now, to compare with later. Frozen weights are shared, so under LoRA it takes no room."""
     shared = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
     frozen = copy.deepcopy(model, shared).requires_grad_(False).eval()
-    for parameter in frozen.parameters() if hasattr(model, "working_dtype") else []:  # It is about to be sharded.
-        parameter.data = parameter.data.to(model.working_dtype)
+    if dtype := planned_dtype(model):
+        for parameter in frozen.parameters():
+            parameter.data = parameter.data.to(dtype)
     return frozen

@@ -98,27 +98,35 @@ class Scores:
         """What a training step logs beside the loss, summed over the batch."""
         terms = {} if self._objective is None else {"objective": self._objective}
         for name, value in self.values.items():
-            numbers = value if isinstance(value, list) else [value]
-            if torch.is_tensor(value) or all(isinstance(number, Real) for number in numbers):
+            items = value if isinstance(value, list) else [value]
+            if torch.is_tensor(value) or all(isinstance(item, Real) for item in items):
                 terms[name] = torch.as_tensor(value)
-        sums = {name: value.detach().float().sum() for name, value in terms.items()}
-        return {name: to_device(value, self.loss.device) for name, value in sums.items()}
+        return {name: to_device(term.detach().float().sum(), self.loss.device) for name, term in terms.items()}
 
     def by_example(self) -> list[dict[str, Any]]:
         """Plain values for each example: the fields of its Record."""
-        tensors = {name: value for name, value in self.values.items() if torch.is_tensor(value)}
-        predictions: Any = [] if self.predictions is None else self.predictions
-        copies = read(self.loss, *tensors.values(), *filter(torch.is_tensor, [predictions]))
-        losses, *lists = (copy.tolist() for copy in copies)
-        predictions = lists.pop() if torch.is_tensor(predictions) else predictions
-        values = self.values | dict(zip(tensors, lists, strict=True))
-        for name, value in values.items():
-            if not hasattr(value, "__len__") or len(value) != len(losses):
-                raise UserError(f"In evaluation, scores.values['{name}'] must hold one value for each example.")
-        results: list[dict[str, Any]] = [
-            {"loss": loss, "values": {name: value[row] for name, value in values.items() if value[row] is not None}}
-            for row, loss in enumerate(losses)
-        ]
-        for result, prediction in zip(results, predictions, strict=False):
-            result["prediction"] = prediction
+        read(*filter(torch.is_tensor, [self.loss, self.predictions, *self.values.values()]))  # All in one wait.
+        results: list[dict[str, Any]] = [{"loss": loss, "values": {}} for loss in _plain(self.loss)]
+        for name, values in self.values.items():
+            values = _one_each(values, len(results), f"scores.values['{name}']")
+            for result, value in zip(results, values, strict=True):
+                if value is not None:
+                    result["values"][name] = value
+        if self.predictions is not None:
+            predictions = _one_each(self.predictions, len(results), "scores.predictions")
+            for result, prediction in zip(results, predictions, strict=True):
+                result["prediction"] = prediction
         return results
+
+
+def _plain(values: Any) -> Any:
+    return read(values)[0].tolist() if torch.is_tensor(values) else values
+
+
+def _one_each(values: Any, examples: int, name: str) -> Any:
+    values = _plain(values)
+    count = len(values) if hasattr(values, "__len__") else None
+    if count != examples:
+        found = "a single value" if count is None else count
+        raise UserError(f"In evaluation, {name} must hold one value for each example. It has {found} for {examples}.")
+    return values

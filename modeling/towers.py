@@ -15,8 +15,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MA
 
 from config import Model
 from errors import UserError, choices
+from modeling.lora import without_lora_wrapper
 from modeling.origins import base_of, described_by, find_file
-from modeling.pretrained import load_part, without_lora_wrapper
+from modeling.pretrained import load_part
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 

@@ -3,25 +3,38 @@
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from errors import UserError, brief
 
 ADDED = "task_parameters.safetensors"  # Those that a task added to the model. No other loader has a place for them.
+_NEW = WeakIdKeyDictionary()  # The parameters that loading the base model again would not give.
+_PLANNED_DTYPES: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
 
 
 def mark_as_new(parameters: Iterable[Any]) -> None:
-    """Loading the base model again would not give these, so they are stored with an adapter even if frozen."""
-    for parameter in parameters:
-        parameter.not_in_base = True
+    """They are then stored with an adapter, even if frozen."""
+    _NEW.update(dict.fromkeys(parameters))
 
 
 def is_new(parameter: Any) -> bool:
-    return getattr(parameter, "not_in_base", False)
+    return parameter in _NEW
+
+
+def plan_dtype(model: Any, dtype: torch.dtype) -> None:
+    """For a model whose weights are still as they were stored: the type that it will compute in."""
+    _PLANNED_DTYPES[model] = dtype
+
+
+def planned_dtype(model: Any) -> torch.dtype | None:
+    return _PLANNED_DTYPES.get(model)
 
 
 def is_own(model: Any, parameter: Any) -> bool:

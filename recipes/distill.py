@@ -51,4 +51,4 @@ def _count_kl(record: Record) -> Counts | None:
     return {"sum": record.values["kl"], "n": record.tokens} if record.tokens else None
 
 
-kl = Metric(_count_kl, ratio, higher_is_better=False)
+kl = Metric(_count_kl, ratio, higher_is_better=False, reads_text=False)

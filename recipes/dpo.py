@@ -10,7 +10,7 @@ from errors import UserError
 from loading.columns import Fields
 from loading.conversations import read_pair
 from loading.examples import Batch, Example
-from metrics import Record
+from metrics import Record, without_text
 from modeling.pretrained import frozen_copy
 from tasks.base import Scores
 from tasks.causal_lm import CausalLM
@@ -57,10 +57,12 @@ class Preference(CausalLM):
         return scores
 
 
+@without_text
 def preference_accuracy(record: Record) -> float:
     """Whether the chosen answer has gained more than the rejected one. Before any training, neither has."""
     return record.values["preference_accuracy"]
 
 
+@without_text
 def margin(record: Record) -> float:
     return record.values["margin"]

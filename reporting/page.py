@@ -16,7 +16,7 @@ from reporting.rows import SHOWN_CLASSES, pick_rows
 from reporting.runs import Run
 from reporting.verdict import MIN_ROWS, Comparison, Findings, name_of
 from reporting.views import Viewer
-from reporting.words import number as number
+from reporting.words import number
 from saving.files import write_text
 from saving.ownership import is_our_report
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from imports import moved
 from metrics.base import SHARE, Metric
 from metrics.labels import OVER_CLASSES, GroupLabels
 from metrics.results import flat_name
@@ -246,6 +245,3 @@ def _keep(kept: dict[str, tuple[int, Column, float]], evaluation: tuple[int, Col
     kept.setdefault("first", evaluation)
     if evaluation[2] > kept.setdefault("best", evaluation)[2]:  # In a tie the earliest is best, as for best/.
         kept["best"] = evaluation
-
-
-__getattr__ = moved(__name__, compare_runs="reporting.ranking")

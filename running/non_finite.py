@@ -9,9 +9,10 @@ from accelerate.utils import gather_object
 
 from errors import UserError
 from loading.batches import Step
-from loading.examples import Batch, Example
+from loading.examples import Example
+from loading.workers import make_batch
 from metrics.scoreboard import EvalResult
-from running.sharding import gathered
+from running.parallel import parallel_of
 
 REMEDY = "Look at these rows, or start again with a lower train.lr (and bf16 or fp32 in place of fp16)."
 
@@ -22,10 +23,10 @@ def training_error(accelerator: Accelerator, objective: Any, step: Step, loss: f
 
     def fails_alone(example: Example) -> bool:
         with torch.no_grad(), accelerator.autocast():
-            total, _ = objective(Batch([example], objective.task.collate([example])).to(accelerator.device))
+            total, _ = objective(make_batch(objective.task, [example]).to(accelerator.device))
         return not math.isfinite(total.item())
 
-    with gathered(objective.model):
+    with parallel_of(objective.model).gathered():
         rows = dict(gather_object([(e.where, fails_alone(e)) for batch in step.batches for e in batch.examples]))
     named = sorted(where for where, fails in rows.items() if fails or not any(rows.values()))
     return UserError(

@@ -54,17 +54,24 @@ def note_untrained(objective: Any, total: torch.Tensor) -> None:
     """A parameter that lives on the task, and not in the model, gets gradients but never an update."""
     if not total.requires_grad:
         raise UserError("The loss carries no gradient. Is every weight frozen, or was it detached in `score`?")
-    own, nodes, seen, outside = set(objective.parameters()), [total.grad_fn], set(), 0
-    for node in nodes:
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-            leaf = getattr(node, "variable", None)
-            outside += isinstance(leaf, torch.nn.Parameter) and leaf not in own and not hasattr(leaf, "is_gathered")
-    if outside and not getattr(objective, "noted_untrained", False):
-        objective.noted_untrained = True
-        say(f"Note: the loss uses {outside} parameters outside the model, which are neither trained nor saved. "
-            "To train them, attach them to the model in `load_model`; otherwise freeze them.")  # fmt: skip
+    own = {*objective.parameters(), *getattr(objective, "gathered_parameters", ())}
+    if outside := _parameters_behind(total) - own:
+        say(
+            f"Note: the loss uses {len(outside)} parameters outside the model, which are neither trained nor saved. "
+            "To train them, attach them to the model in `load_model`; otherwise freeze them."
+        )
+
+
+def _parameters_behind(value: torch.Tensor) -> set[torch.nn.Parameter]:
+    pending: list[Any] = [value.grad_fn]
+    nodes = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    leaves = [getattr(node, "variable", None) for node in nodes]
+    return {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
 
 
 def learning_rate(options: Train, step: int, total_steps: int) -> float:
@@ -73,6 +80,5 @@ def learning_rate(options: Train, step: int, total_steps: int) -> float:
     if step <= warmup:
         return options.lr * step / warmup
     done = (step - warmup - 1) / (total_steps - warmup)
-    return (
-        options.lr * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[options.schedule]
-    )
+    shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+    return options.lr * shares[options.schedule]

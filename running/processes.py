@@ -8,16 +8,12 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs
 
 from console import say
 from errors import UserError
-from imports import moved
 from running.cpu_matmul import use_fastest_cpu_matmul
 from running.cpu_memory import keep_large_tensors_off_the_heap
-from running.stopping import StopSignal as StopSignal
-
-__getattr__ = moved(__name__, start_processes="train")
 
 
 def accelerator_options(precision: str) -> dict[str, Any]:
@@ -29,7 +25,10 @@ def accelerator_options(precision: str) -> dict[str, Any]:
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
     # Ranks wait while one saves or runs a slow metric. One that dies is noticed by the launcher, not by a timeout.
     patient = InitProcessGroupKwargs(backend=None, timeout=timedelta(days=1))
-    return {"cpu": on_cpu, "mixed_precision": _mixed_precision(precision, on_cpu), "kwargs_handlers": [patient]}
+    # A rank's gradient is multiplied by the number of ranks before it is averaged. With fp16's loss scale divided by
+    # that, the same steps overflow on any number.
+    scaler = GradScalerKwargs(init_scale=2**16 / int(os.environ.get("WORLD_SIZE", 1)))
+    return {"cpu": on_cpu, "mixed_precision": _mixed_precision(precision, on_cpu), "kwargs_handlers": [patient, scaler]}
 
 
 def working_dtype(accelerator: Accelerator) -> torch.dtype:
@@ -79,4 +78,6 @@ def _mixed_precision(precision: str, on_cpu: bool) -> str:
         precision = launcher if launcher != "no" else "bf16" if has_bf16 else "fp32"
     if precision == "fp16" and on_cpu:
         raise UserError("precision: fp16 needs a GPU. On a CPU use fp32 or bf16.")
+    if precision == "bf16" and not on_cpu and torch.cuda.is_available() and not torch.cuda.is_bf16_supported():
+        raise UserError("precision: this GPU has no bf16. Use fp16 or fp32.")
     return "no" if precision == "fp32" else precision

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from config import Checkpoint, Eval
 from loading.examples import Example
@@ -47,15 +48,26 @@ class StepSums:
         self, accelerator: Accelerator, weight: float, targets: int, grad_norm: Tensor
     ) -> tuple[float, dict[str, float], float]:
         """The loss and the terms, over all ranks and for each target; and the norm, as it is read in the same go."""
-        terms, own_targets = defaultdict(list, self.terms), Counter[str]()
+        terms = defaultdict(list, self.terms)
+        own_targets = Counter[str]()
         for example, loss in self.mixed:  # A source's loss is a mean over its own targets.
             terms[f"loss_{example.source}"].append(loss)
             own_targets[f"loss_{example.source}"] += example.targets
-        grad_norm = grad_norm.full_tensor() if hasattr(grad_norm, "full_tensor") else grad_norm  # Of a sharded model.
+        if isinstance(grad_norm, DTensor):
+            grad_norm = grad_norm.full_tensor()
+
         sums = [torch.stack(values).sum() for values in (self.losses, *terms.values())]
-        norm, own_loss, *own_terms = torch.stack([value.to(sums[0]) for value in (grad_norm, *sums)]).tolist()
-        shares = gather_object([(own_loss, dict(zip(terms, own_terms, strict=True)), own_targets)] if weight else [])
-        names = dict.fromkeys(name for _, found, _ in shares for name in found)
-        counts = sum((counted for *_, counted in shares), Counter[str]())
-        means = {name: sum(found.get(name, 0) for _, found, _ in shares) / counts.get(name, targets) for name in names}
-        return sum(share[0] for share in shares) / targets, means, norm
+        norm, own_loss, *own_sums = torch.stack([value.to(sums[0]) for value in (grad_norm, *sums)]).tolist()
+        own_terms = dict(zip(terms, own_sums, strict=True))
+
+        loss_sum = 0.0
+        term_sums: dict[str, float] = defaultdict(float)
+        term_targets = Counter[str]()
+        own_share = [(own_loss, own_terms, own_targets)] if weight else []
+        for rank_loss, rank_terms, rank_targets in gather_object(own_share):
+            loss_sum += rank_loss
+            term_targets += rank_targets
+            for name, value in rank_terms.items():
+                term_sums[name] += value
+        term_means = {name: value / term_targets.get(name, targets) for name, value in term_sums.items()}
+        return loss_sum / targets, term_means, norm

@@ -1,17 +1,17 @@
 """train.shard: each rank keeps a share of the weights, gradients and optimizer state, through torch's FSDP2.
 
 Each layer is gathered while it runs. The rest (embeddings, head, towers) is gathered for a whole micro-batch, so a
-task may use it in any way. The functions here do nothing to a model that is not sharded.
+task may use it in any way. parallel.py explains the calls that the rest of the code makes.
 """
 
 import mmap
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,16 @@ from errors import UserError, brief
 from loading.examples import Batch
 from modeling.lora import without_lora_wrapper
 from modeling.weights import is_new, is_own, mark_as_new
+from running.optimizer import note_peak_rates
+from running.processes import working_dtype
 
-PATIENCE = 15  # Seconds that a rank with an error waits for the others to meet it too.
+_WRAPPERS: "WeakKeyDictionary[Any, Sharded]" = WeakKeyDictionary()  # By model.
 
 
 class Sharded(nn.Module):
     """Stands where DDP's wrapper would. `stored` has each weight as it was loaded, before any rounding."""
+
+    in_lockstep = True
 
     def __init__(self, accelerator: Accelerator, model: Any, task: Any, stored: dict[Any, Tensor]) -> None:
         super().__init__()
@@ -38,11 +42,12 @@ class Sharded(nn.Module):
         self.order: list[Any] | None = None  # The layers that the first micro-batch ran.
         self.ran: list[Any] | None = None  # Those that this one has run so far.
         self.used: set[str] = set()  # The parameters that have had a gradient in this step.
+        self.gathered_parameters: set[Any] = set()  # They stand for the trained ones while a layer runs.
         self.units: list[Any] = [*_layers(model), self]
         if not dist.is_initialized():
             dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
         mesh = dist.init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-        policy = MixedPrecisionPolicy(model.working_dtype, torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(working_dtype(accelerator), torch.float32, cast_forward_inputs=False)
         names = {parameter: name for name, parameter in model.named_parameters()}
         new = [name for parameter, name in names.items() if is_new(parameter)]
         for unit in self.units:
@@ -55,7 +60,7 @@ class Sharded(nn.Module):
             model.enable_input_require_grads()
         for part in (module for module in model.modules() if hasattr(module, "generate")):
             part._is_fsdp_managed_module = False  # Else `generate` waits for the other ranks at every token.
-        vars(model)["sharded"] = self
+        _WRAPPERS[model] = self
         self(None)  # FSDP takes the first module that runs for the root.
         self.units[-1].reshard()
 
@@ -80,7 +85,7 @@ class Sharded(nn.Module):
     def _watch_gradients(self, unwatched: list[str], *_: Any) -> None:
         while unwatched:
             gathered = self.model.get_parameter(name := unwatched.pop())
-            gathered.is_gathered = True
+            self.gathered_parameters.add(gathered)
             gathered.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))
 
     def _keep_in_step(self, layer: Any, inputs: Any) -> None:
@@ -103,6 +108,55 @@ class Sharded(nn.Module):
         if ran is not None and ran != self.order:
             raise _out_of_step()
         return total * (not batch.is_filler), losses
+
+    def wrap(self, accelerator: Accelerator, objective: Any, optimizer: Any) -> tuple[Any, Any]:
+        note_peak_rates(optimizer, self.model, objective.task.peak_lr_of)
+        return self.around(objective, optimizer), accelerator.prepare(optimizer)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """The weights are gathered in the run's precision."""
+        try:
+            for unit in self.units:
+                unit.set_reshard_after_forward(False, recurse=False)
+                unit.unshard()
+            yield
+        finally:
+            for unit in self.units:
+                unit.set_reshard_after_forward(True, recurse=False)
+                unit.reshard()
+                unit.set_reshard_after_forward(unit is not self, recurse=False)
+            self.recover()  # FSDP would prefetch by what ran here, which differs between ranks.
+
+    @contextmanager
+    def whole(self, folder: Path, with_frozen: bool = False) -> Iterator[None]:
+        """The weights lie in a temporary file in `folder`. Those under an adapter come only `with_frozen`."""
+        model = self.model
+        wanted = [p for p in model.parameters() if with_frozen or is_own(model, p)]
+        slots = [(module, name, p) for module in model.modules() for name, p in module._parameters.items()]
+        with tempfile.TemporaryFile(dir=folder) if self.accelerator.is_main_process else nullcontext() as file:
+            starts = {}
+            for parameter in wanted:
+                whole = parameter.detach().full_tensor()
+                if file:
+                    starts[parameter] = file.seek(-file.tell() % 64, 1)
+                    file.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
+                    file.flush()
+            memory = file and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            plain = {parameter: _mapped(parameter, memory, start) for parameter, start in starts.items()}
+            try:
+                for module, name, parameter in slots:
+                    module._parameters[name] = plain.get(parameter, parameter)
+                self.task.find_added(model)
+                yield
+            finally:
+                for module, name, parameter in slots:
+                    module._parameters[name] = parameter
+                self.task.find_added(model)
+
+    def recover(self) -> None:
+        if hasattr(self, "reset_iter_state"):
+            self.units[-1].reset_iter_state()
 
     def around(self, objective: Any, optimizer: Any = None) -> "Sharded":
         self.call = objective.__call__
@@ -152,57 +206,7 @@ def check_sharding(accelerator: Accelerator) -> None:
 
 
 def sharded(model: Any) -> Sharded | None:
-    return vars(model).get("sharded")
-
-
-@contextmanager
-def gathered(model: Any) -> Iterator[None]:
-    """Every rank has all weights, in the run's precision, and may run any number of batches. All must enter this."""
-    units = shards.units if (shards := sharded(model)) else []
-    try:
-        for unit in units:
-            unit.set_reshard_after_forward(False, recurse=False)
-            unit.unshard()
-        yield
-    finally:
-        for unit in units:
-            unit.set_reshard_after_forward(True, recurse=False)
-            unit.reshard()
-            unit.set_reshard_after_forward(unit is not shards, recurse=False)
-        if hasattr(shards, "reset_iter_state"):  # FSDP would prefetch by what ran here, which differs between ranks.
-            units[-1].reset_iter_state()
-
-
-@contextmanager
-def mapped_whole(model: Any, folder: Path, with_frozen: bool = False) -> Iterator[None]:
-    """For saving: on the main process, the model is a plain one, whose weights lie in a temporary file in `folder`.
-
-    All ranks must enter this. Unless `with_frozen`, the weights under an adapter stay sharded.
-    """
-    if not (shards := sharded(model)):
-        yield
-        return
-    wanted = [p for p in model.parameters() if with_frozen or is_own(model, p)]
-    slots = [(module, name, p) for module in model.modules() for name, p in module._parameters.items()]
-    with tempfile.TemporaryFile(dir=folder) if shards.accelerator.is_main_process else nullcontext() as file:
-        starts = {}
-        for parameter in wanted:
-            whole = parameter.detach().full_tensor()
-            if file:
-                starts[parameter] = file.seek(-file.tell() % 64, 1)
-                file.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
-                file.flush()
-        memory = file and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        plain = {parameter: _mapped(parameter, memory, start) for parameter, start in starts.items()}
-        try:
-            for module, name, parameter in slots:
-                module._parameters[name] = plain.get(parameter, parameter)
-            shards.task.find_added(model)
-            yield
-        finally:
-            for module, name, parameter in slots:
-                module._parameters[name] = parameter
-            shards.task.find_added(model)
+    return _WRAPPERS.get(model)
 
 
 def _mapped(like: Any, memory: Any, start: int) -> nn.Parameter:
@@ -210,15 +214,3 @@ def _mapped(like: Any, memory: Any, start: int) -> nn.Parameter:
     parameter = nn.Parameter(values, like.requires_grad)
     mark_as_new([parameter] if is_new(like) else [])
     return parameter
-
-
-def all_have_failed(shards: Any) -> bool:
-    """No rank can save alone. If all have met an error, they can still do it together."""
-    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + PATIENCE
-    store.add("plainloop-failed", 1)
-    while store.add("plainloop-failed", 0) < shards.accelerator.num_processes:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    shards.reset_iter_state()
-    return True

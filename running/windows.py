@@ -26,30 +26,36 @@ _SEEN_ENDS = 250  # Characters.
 def plan_rows(data: Iterable[Example], task: Task, scoreboard: Scoreboard, generate: bool) -> Iterator[list[Example]]:
     """The examples of each row (a long text has several), marked with how many tokens to generate."""
     options = task.config.eval.generate
-    for number, (_, examples) in enumerate(groupby(data, key=lambda example: example.index)):
-        *_, last = row = list(examples)
-        allowed = generate and last.prompt and number < (options.max_rows or math.inf)
-        if allowed and (options.always or not last.labelled or scoreboard.needs_text(last.group)):
-            last.new_tokens = min(options.max_new_tokens, task.position_limit - len(last.prompt or []))
-        yield row
+    most_rows = (options.max_rows or math.inf) if generate else 0
+    for number, (_, pieces) in enumerate(groupby(data, key=lambda example: example.index)):
+        examples = list(pieces)
+        for piece, example in enumerate(examples):
+            example.seed = task.config.seed, 0, example.index, piece
+        last = examples[-1]
+        wants_text = options.always or not last.labelled or scoreboard.needs_text(last.group)
+        if wants_text and last.prompt and number < most_rows:
+            last.new_tokens = min(options.max_new_tokens, task.position_limit - len(last.prompt))
+        yield examples
 
 
 def my_batches(accelerator: Accelerator, task: Task, window: list[Example]) -> list[list[Example]]:
     """Every rank makes the same plan, and takes its own share."""
-    batches, sizes, ranks = [], list[int](), accelerator.num_processes
+    ranks = accelerator.num_processes
+    batches: list[list[Example]] = []
+    sizes: list[int] = []
     for generating in (False, True):
         examples = [example for example in window if bool(example.new_tokens) == generating]
-        start = task.shares_starts and shared_start(examples)
+        start = shared_start(examples) if task.shares_starts else 0
         budget = eval_budget(task.config, accelerator.device, generating, task.budgets)
-        budget = task.config.eval.max_batch_tokens or widened(budget, start)
-        total = computed(examples) - start if start else sum(example.cost for example in examples)
-        own = (cut_sharing if start else cut)(
-            examples, budget if ranks == 1 else min(budget, start + math.ceil(total / ranks))
-        )
-        batches += own
-        sizes += map(computed if start else padded_size, own)
-    shares = deal(batches, sizes, ranks)
-    return shares[accelerator.process_index]
+        if start and not task.config.eval.max_batch_tokens:
+            budget = widened(budget, start)
+        if ranks > 1:  # So that a few rows keep all ranks busy.
+            total = computed(examples) - start if start else sum(example.cost for example in examples)
+            budget = min(budget, start + math.ceil(total / ranks))
+        for batch in cut_sharing(examples, budget) if start else cut(examples, budget):
+            batches.append(batch)
+            sizes.append(computed(batch) if start else padded_size(batch))
+    return deal(batches, sizes, ranks)[accelerator.process_index]
 
 
 def my_places(accelerator: Accelerator, task: Task, window: list[Example]) -> list[list[int]]:

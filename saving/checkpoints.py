@@ -17,7 +17,8 @@ from errors import UserError, brief
 from loading.rows import digest
 from loading.sources import hash_file
 from modeling.weights import own_tensors, restore
-from running.sharding import sharded
+from running.parallel import parallel_of
+from saving import own_state
 from saving.files import FORMAT_VERSION, carry_over, check_format, files_in, remove_files, saving, temporary_name
 from saving.optimizer_state import load_optimizer, save_optimizer, save_shares
 from saving.ownership import checkpoint_files
@@ -25,7 +26,7 @@ from saving.ownership import checkpoint_files
 
 @dataclass
 class State:
-    """All that a resumed run needs beside weights and optimizer. Data order and dropout follow from the step."""
+    """How far a run has come. Data order and dropout follow from the step."""
 
     step: int = 0
     evaluated_step: int = -1
@@ -69,6 +70,8 @@ def save_checkpoint(
     run: Path,
     keep: int | None,
     save_parts: Callable[[Any, Path], None] | None = None,
+    optimizers: list[Any] | None = None,
+    own_states: dict[str, Any] | None = None,
 ) -> None:
     """For one process alone, as under DDP all hold the same state; or after `stage_shares`. `keep=None` keeps all."""
     check_weights(model, state.step)
@@ -76,12 +79,13 @@ def save_checkpoint(
         folder.mkdir()
         tensors = {name: value.contiguous() for name, value in own_tensors(model).items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        for file, optimizer in _optimizers(accelerator).items():
+        for file, optimizer in _by_file(accelerator, optimizers).items():
             save_optimizer(optimizer, model, folder / file)
-            if sharded(model):
+            if parallel_of(model).in_lockstep:
                 _staged(run, file).rename((folder / file).with_suffix(""))
         if accelerator.scaler:
-            torch.save(accelerator.scaler.state_dict(), folder / "scaler.pt")
+            torch.save(accelerator.scaler.state_dict() | {"ranks": accelerator.num_processes}, folder / "scaler.pt")
+        own_state.write(own_states or {}, folder)
         if save_parts:
             save_parts(model, folder)
         files = {name: hash_file(folder / name) for name in files_in(folder)}
@@ -93,18 +97,23 @@ def save_checkpoint(
             remove_files(path, checkpoint_files(path))
 
 
-def stage_shares(accelerator: Accelerator, model: Any, run: Path) -> None:
-    """Before `save_checkpoint`, every rank of a sharded model writes its share of the optimizer's state."""
-    for file, optimizer in _optimizers(accelerator).items() if sharded(model) else ():
-        save_shares(optimizer, model, _staged(run, file))
+def stage_shares(accelerator: Accelerator, model: Any, run: Path, optimizers: list[Any] | None = None) -> None:
+    """Before `save_checkpoint`, every rank that holds a share of the optimizer's state writes it."""
+    if parallel_of(model).in_lockstep:
+        for file, optimizer in _by_file(accelerator, optimizers).items():
+            save_shares(optimizer, model, _staged(run, file))
 
 
 def _staged(run: Path, file: str) -> Path:
     return temporary_name(run / "checkpoints" / file)
 
 
-def _optimizers(accelerator: Accelerator) -> dict[str, Any]:
-    return {f"optimizer{f'_{n}' if n else ''}.bin": prepared for n, prepared in enumerate(accelerator._optimizers)}
+def _by_file(accelerator: Accelerator, optimizers: list[Any] | None) -> dict[str, Any]:
+    """If none are given, those that the accelerator has prepared."""
+    files = {}
+    for number, optimizer in enumerate(accelerator._optimizers if optimizers is None else optimizers):
+        files[f"optimizer_{number}.bin" if number else "optimizer.bin"] = optimizer
+    return files
 
 
 def find_checkpoint(run: Path) -> tuple[Path | None, State]:
@@ -140,9 +149,15 @@ def _read_state(path: Path) -> State:
     return state
 
 
-def load_checkpoint(accelerator: Accelerator, model: Any, path: Path) -> None:
+def load_checkpoint(accelerator: Accelerator, model: Any, path: Path, optimizers: list[Any] | None = None) -> None:
     restore(model, path / "model.safetensors")
-    for file, optimizer in _optimizers(accelerator).items():
-        load_optimizer(optimizer, model, path / file)
+    for file, optimizer in _by_file(accelerator, optimizers).items():
+        if (path / file).exists():
+            load_optimizer(optimizer, model, path / file)
+        else:
+            say(f"Note: {path} has no {file}, so that optimizer starts afresh.")
     if accelerator.scaler and (path / "scaler.pt").exists():  # If it was saved without fp16, the scale starts afresh.
-        accelerator.scaler.load_state_dict(torch.load(path / "scaler.pt", weights_only=True))
+        scaler = torch.load(path / "scaler.pt", weights_only=True)
+        if "ranks" in scaler:  # See `accelerator_options`.
+            scaler["scale"] *= scaler.pop("ranks") / accelerator.num_processes
+        accelerator.scaler.load_state_dict(scaler)

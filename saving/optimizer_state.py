@@ -10,19 +10,15 @@ from torch.distributed.tensor import DTensor
 
 from console import say
 from modeling.weights import sharded_like
-from running.sharding import sharded
+from running.parallel import parallel_of
 
 
 def _unwrapped(optimizer: Any) -> Any:
     return getattr(optimizer, "optimizer", optimizer)
 
 
-def _names(model: Any) -> dict[Any, str]:
-    return shards.names if (shards := sharded(model)) else {p: name for name, p in model.named_parameters()}
-
-
 def _named_state(optimizer: Any, model: Any) -> dict[str, Any]:
-    names, state = _names(model), optimizer.state_dict()
+    names, state = parallel_of(model).names, optimizer.state_dict()
     for stored, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
         stored["param_names"] = [
             names.get(parameter, f"#{number}")
@@ -34,7 +30,11 @@ def _named_state(optimizer: Any, model: Any) -> dict[str, Any]:
 def save_shares(optimizer: Any, model: Any, folder: Path) -> None:
     """The state of a sharded model's optimizer. Every rank must call this, and writes its own share."""
     state = _unwrapped(optimizer).state
-    named = {f"{name}/{key}": value for p, name in _names(model).items() for key, value in state.get(p, {}).items()}
+    named = {
+        f"{name}/{key}": value
+        for p, name in parallel_of(model).names.items()
+        for key, value in state.get(p, {}).items()
+    }
     try:
         with warnings.catch_warnings(action="ignore"):
             dcp.save({key: value for key, value in named.items() if isinstance(value, DTensor)}, checkpoint_id=folder)

@@ -27,7 +27,7 @@ def checkpoint_files(folder: Path) -> list[str]:
     """Those that are there. state.json comes last, so that a removal which was cut short can be finished."""
     present = files_in(folder)
     names = [*model_files(folder), "optimizer.bin", "scaler.pt"]
-    names += [name for name in present if re.fullmatch(r"optimizer/(\.metadata|__\d+_\d+\.distcp)", name)]
+    names += [name for name in present if re.fullmatch(r"optimizer/(\.metadata|__\d+_\d+\.distcp)|state/\w+\.pt", name)]
     with suppress(OSError, ValueError, LookupError, TypeError):
         listed = json.loads((folder / "state.json").read_text())["files"]
         names = list(listed) if set(listed) <= set(present) else [*listed, *names]

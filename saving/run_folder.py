@@ -1,6 +1,7 @@
 """One run's folder. The main process writes it; every rank reads the checkpoint."""
 
 import json
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,6 +14,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
+from _released import OldRunFolder
 from console import lost_rows, say
 from errors import UserError
 from gather import failing_together
@@ -23,8 +25,9 @@ from modeling.lora import has_adapter, merge_adapter
 from modeling.origins import find_file, weight_files
 from own_code import changed_code
 from running.meter import card_name, peak_memory_gb
+from running.parallel import all_meet_an_error, parallel_of
 from running.progress import is_due
-from running.sharding import all_have_failed, mapped_whole, sharded
+from saving import own_state
 from saving._shared_disk import check_shared_disk
 from saving.checkpoints import (
     State,
@@ -47,9 +50,9 @@ from saving.trackers import start_trackers, track
 from tasks.base import Task
 
 
-class RunFolder:
+class RunFolder(OldRunFolder):
     def __init__(self, accelerator: Accelerator, task: Task, run: dict[str, Any], overwrite: bool = False) -> None:
-        """`run` comes from `describe_run`. Nothing is written until `lock_folder`, nor removed until `start`."""
+        """`run` comes from `describe_run`. Nothing is written until `lock_folder`, nor removed until `resume`."""
         self.accelerator, self.task, self.config, self.run = accelerator, task, task.config, run
         self.path, self.writes, self.overwrite = Path(task.config.output_dir), accelerator.is_main_process, overwrite
         self.log = self.path / "metrics.jsonl"
@@ -60,6 +63,7 @@ class RunFolder:
         self.sets: Sequence[ExampleSet] = ()
         self.saved: State | None = None
         self.unsaved: State | None = None  # After the last step, unless an update is under way.
+        self._is_in_a_step = False
 
     def _find_earlier(self) -> dict[str, Any] | None:
         if self.overwrite:
@@ -104,21 +108,25 @@ class RunFolder:
         if self.config.train.shard and self.run["total_steps"]:
             check_shared_disk(self.accelerator, self.path)
 
-    def start(self, model: Any) -> State:
-        """Resume from the newest whole checkpoint, if there is one."""
-        checkpoint, state = broadcast_object_list(list(self._find_start() if self.writes else (None, None)))
+    def resume(self, state: own_state.Parts) -> State:
+        """Restore each part of `state` from the newest whole checkpoint, if there is one. Returns its progress."""
+        model = state["model"]
+        optimizers, others = own_state.sort_parts(self.accelerator, state)
+        own_state.check_storable(others)
+        checkpoint, progress = broadcast_object_list(list(self._find_start() if self.writes else (None, None)))
         if checkpoint:
             if not checkpoint.exists():
                 raise UserError(
                     f"This machine cannot see {checkpoint}. Put output_dir on a disk that all machines share."
                 )
-            load_checkpoint(self.accelerator, model, checkpoint)
-            self.saved = replace(state)
+            load_checkpoint(self.accelerator, model, checkpoint, optimizers)
+            own_state.restore(self.accelerator, others, checkpoint)
+            self.saved = replace(progress)
             say(f"Resuming from {checkpoint}.")
         if self.writes:  # Only now, when the checkpoint is known to fit.
-            self._roll_back(state)
-            self._begin(model, state, resumed=bool(checkpoint))
-        return state
+            self._roll_back(progress)
+            self._begin(model, progress, resumed=bool(checkpoint))
+        return progress
 
     def _find_start(self) -> tuple[Path | None, State]:
         models = [self.config.model, *self.task.other_models]
@@ -187,11 +195,20 @@ class RunFolder:
     def predictions_file(self, set_name: str, step: int) -> Path:
         return self.path / "predictions" / set_name / f"step-{step:06d}.jsonl"
 
+    def begin_step(self) -> None:
+        """From here until `note_step`, the task's state and the user's may be half way between two steps."""
+        self._is_in_a_step = True
+
     def note_step(self, state: State, values: dict[str, float], terms: dict[str, float]) -> None:
         """A step is complete. It is logged if that is due, and from here on an error saves it."""
-        self.unsaved, taken = replace(state), {"step", "split", *values}
+        self.unsaved = replace(state)
+        self._is_in_a_step = False
+        if not math.isfinite(values.get("grad_norm", 0)):
+            say(f"Note: step {state.step} overflowed in fp16, so it made no update. The loss scale is now lower.")
         if is_due(state.step, self.config.train.log_every) or state.step == self.run["total_steps"]:
-            self.log_training(state.step, values | {f"own_{k}" if k in taken else k: v for k, v in terms.items()})
+            taken = {"step", "split", *values}
+            own_terms = {f"own_{name}" if name in taken else name: value for name, value in terms.items()}
+            self.log_training(state.step, values | own_terms)
         self.report.poll()
 
     def log_training(self, step: int, values: dict[str, float]) -> None:
@@ -203,59 +220,77 @@ class RunFolder:
         self.report.request()
 
     def _log(self, lines: list[dict[str, Any]], flat: dict[str, float], step: int) -> None:
-        with failing_together(self.accelerator) if self.config.train.shard else nullcontext():  # To save together.
+        with failing_together(self.accelerator) if self._saves_together() else nullcontext():
             if self.writes:
                 append_lines(self.log, lines)
                 track(self.accelerator, flat, step)
 
-    def save_checkpoint(self, model: Any, state: State) -> None:
-        if state != self.saved:
-            self._save(model, state, self.config.checkpoint.keep, self.writes)
-            self.run["checkpointed"] = state.step > 0
+    def _saves_together(self) -> bool:
+        """Whether each rank holds something that no other does."""
+        return self.config.train.shard or own_state.has_state(self.task)
+
+    def save(self, state: own_state.Parts, progress: State) -> None:
+        """Write a checkpoint of each part of `state`. Every rank must call this."""
+        if progress != self.saved:
+            self._save(state, progress, self.config.checkpoint.keep, self.writes)
+            self.run["checkpointed"] = progress.step > 0
             if self.writes:
                 self._write_run()
-        self.saved, self.unsaved = replace(state), None
+        self.saved, self.unsaved = replace(progress), None
         self.accelerator.wait_for_everyone()  # A rank that left now would have the launcher end the one that saves.
 
-    def _save(self, model: Any, state: State, keep: int | None, writes: bool) -> None:
+    def _save(self, state: own_state.Parts, progress: State, keep: int | None, writes: bool) -> None:
+        accelerator, model = self.accelerator, state["model"]
+        optimizers, others = own_state.sort_parts(accelerator, state)
+        own_states = own_state.collect(others)
         with self._whole(model):
-            stage_shares(self.accelerator, model, self.path)
+            stage_shares(accelerator, model, self.path, optimizers)
             if writes:
                 append_lines(self.log, [], sync=True)  # The log must never fall behind a checkpoint.
-                save_checkpoint(self.accelerator, model, state, self.path, keep, self.task.save_parts)
+                save_parts = self.task.save_parts
+                save_checkpoint(accelerator, model, progress, self.path, keep, save_parts, optimizers, own_states)
 
     @contextmanager
     def _whole(self, model: Any, with_frozen: bool = False) -> Iterator[None]:
         try:
-            with mapped_whole(model, self.path, with_frozen):
+            with parallel_of(model).whole(self.path, with_frozen):
                 yield
         except OSError as error:
             raise cannot_write(self.path, error) from None
 
     @contextmanager
-    def saving_on_error(self, model: Any, optimizer: Any) -> Iterator[None]:
-        optimizer.optimizer.register_step_pre_hook(lambda *_: setattr(self, "unsaved", None))
+    def rescuing(self, state: own_state.Parts) -> Iterator[None]:
+        """After an error, save the last complete step if that can be done exactly."""
+        state["optimizer"].optimizer.register_step_pre_hook(lambda *_: setattr(self, "unsaved", None))
         try:
             yield
         except Exception:
             with suppress(Exception):  # The first error is the one to show.
-                if (state := self.unsaved) and not (shards := sharded(model)):
-                    with FileLock(self.path / ".plainloop-saving"):
-                        self._rescue(model, state, writes=True)  # By itself, as the others may be waiting for it.
-                elif state and all_have_failed(shards):
-                    self._rescue(model, state, self.writes)
-                    self.accelerator.wait_for_everyone()
-                elif state:
-                    print("\nA rank of a sharded model cannot save alone. The last checkpoint stands.", file=sys.stderr)
+                if self.unsaved:
+                    self._rescue(state, self.unsaved)
             raise
 
-    def _rescue(self, model: Any, state: State, writes: bool) -> None:
-        if state.step not in map(step_of, list_checkpoints(self.path)):
-            self._save(model, state, None, writes)
+    def _rescue(self, state: own_state.Parts, progress: State) -> None:
+        _, others = own_state.sort_parts(self.accelerator, state)
+        if self._is_in_a_step and others:
+            print("\nYour own state may be half way through a step. The last checkpoint stands.", file=sys.stderr)
+        elif not self._saves_together():
+            with FileLock(self.path / ".plainloop-saving"):  # By itself, as the others may be waiting for it.
+                self._save_once(state, progress, writes=True)
+        elif all_meet_an_error(self.accelerator):
+            parallel_of(state["model"]).recover()
+            self._save_once(state, progress, self.writes)
+            self.accelerator.wait_for_everyone()
+        else:
+            print("\nA rank of this run cannot save alone. The last checkpoint stands.", file=sys.stderr)
+
+    def _save_once(self, state: own_state.Parts, progress: State, writes: bool) -> None:
+        if progress.step not in map(step_of, list_checkpoints(self.path)):
+            self._save(state, progress, None, writes)
             if writes:
                 run = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
                 write_text(self.path / "run.json", json.dumps(run | {"checkpointed": True}, indent=1))
-                print(f"\nSaved step {state.step}. The same command carries on from there.", file=sys.stderr)
+                print(f"\nSaved step {progress.step}. The same command carries on from there.", file=sys.stderr)
 
     def save_model(self, model: Any, name: str, step: int) -> None:
         """Every rank of a sharded model must call this. Saving "merged" folds the adapter in, for good."""

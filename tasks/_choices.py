@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torch import is_tensor
+import torch
+from torch import Tensor, is_tensor
 
 from errors import UserError
 from loading.conversations import Message
-from loading.examples import Batch
+from loading.examples import Batch, Example, sequences_of
 from modeling.chat import Chat, Tokens
 from modeling.scores import Scores
 from modeling.transfers import read
@@ -26,6 +27,15 @@ def chat_choices(chat: Chat, messages: list[Message], tools: Any, choices: list[
     """Each choice as the assistant's whole answer, through its end of turn."""
     context = [message | {"weight": 0} for message in messages]
     return [chat.encode([*context, {"role": "assistant", "content": choice}], tools)[-1] for choice in choices]
+
+
+def counted_sequences(examples: list[Example]) -> Tensor:
+    """For each sequence, whether it makes its example's loss. Of a question's choices, only the right one does."""
+    counted = []
+    for example in examples:
+        question = example.inputs.get("question")
+        counted += [not question or number == question["right"] for number in range(len(sequences_of(example)))]
+    return torch.tensor(counted)
 
 
 def choose(scores: Scores, batch: Batch) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from console import say
+from _released import OldLabelledTask
 from errors import UserError, choices
 from loading.columns import Fields, as_text, named_classes, simplify, tidy
 from loading.examples import pad_inputs
 from loading.sources import RowSource
 from metrics.labels import is_unnamed
-from modeling.probes import ignores_padding, probe_rows, probing, row_by_row
+from modeling.probes import probe_rows
+from runners.classifier import ClassifierRunner
 from tasks.base import Task
 
 MAX_LABELS = 20_000
@@ -37,11 +38,10 @@ def _are_scores(labels: set[str]) -> bool:
     return False
 
 
-class LabelledTask(Task):
+class LabelledTask(OldLabelledTask, Task):
     head_suffix: str  # How the name of an architecture with this head ends.
     labels: list[str]
     target_role = "label"
-    runs_alone = False  # See `prepare`.
 
     @abstractmethod
     def read_labels(self, fields: Fields) -> list[str]:
@@ -130,18 +130,8 @@ class LabelledTask(Task):
         rows = [self.tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"] for text in texts]
         return pad_inputs(rows, self.pad_id)
 
-    def prepare(self, model: Any) -> None:
-        super().prepare(model)
-        with probing(model, self.probe(model)):
-            self.runs_alone = not ignores_padding(model, self._probe_batch)
-        if self.runs_alone:
-            say(f"Note: in {type(model).__name__}, padding would change a row's result, so rows run one at a time.")
-
-    def logits(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        def run(rows: dict[str, Tensor]) -> Tensor:
-            return model(**rows).logits.float()
-
-        return row_by_row(run, inputs) if self.runs_alone else run(inputs)
+    def make_runner(self, model: Any) -> ClassifierRunner:
+        return ClassifierRunner(model, self.probe(model), self._probe_batch)
 
     def fingerprint(self) -> list[Any]:
         return [*super().fingerprint(), self.labels, self.numbered, bool(self.config.model.labels)]

@@ -6,12 +6,14 @@ from dataclasses import asdict, is_dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig
 
+from _released import OldTask, keep_overrides
 from arguments import parse_task_options
 from config import Config, Model
 from console import say
@@ -23,8 +25,15 @@ from loading.sources import RowSource
 from metrics import find_metrics
 from modeling.generation import Generated
 from modeling.head import compute_dtype
-from modeling.head import sum_by_example as sum_by_example
-from modeling.lora import add_lora, has_adapter, make_trainable, save_adapter, save_adapter_configs
+from modeling.lora import (
+    add_lora,
+    has_adapter,
+    make_trainable,
+    save_adapter,
+    save_adapter_configs,
+    without_lora_wrapper,
+)
+from modeling.module_modes import in_evaluation_mode
 from modeling.origins import base_of, find_file
 from modeling.pretrained import (
     grow_embeddings,
@@ -36,11 +45,12 @@ from modeling.pretrained import (
 )
 from modeling.probes import probe_rows
 from modeling.quantized import is_quantized, will_be_quantized
-from modeling.scores import Scores as Scores
-from modeling.weights import ADDED, added_parameters
+from modeling.scores import Scores
+from modeling.weights import ADDED, added_parameters, planned_dtype
+from runners.base import Runner, RunnerOptions
 
 
-class Task(ABC):
+class Task(OldTask, ABC):
     auto_class: Any  # The transformers class that loads the model.
     roles: tuple[str, ...]  # The columns that it reads.
     produces: tuple[str, ...] = ()  # What metrics can ask for: "tokens", "text", "labels" or "tags".
@@ -57,7 +67,7 @@ class Task(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.trains = bool(config.data.train) or not config.data.eval  # With neither, rows come from Python.
+        self.trains = bool(config.data.train) or not config.data.eval  # Until `load_sets` knows it for sure.
         if is_dataclass(self.Options):
             self.options = parse_task_options(self.Options, config.task_options)
             config.task_options = json.loads(json.dumps(asdict(self.options), default=_as_written))  # With defaults.
@@ -81,9 +91,10 @@ class Task(ABC):
             for name, reduction in metric.reductions.items()
         }
         self.prepared_model: Any = None
+        self.runner: Any = None  # That of the prepared model.
+        self._runners: WeakKeyDictionary[Any, Runner] = WeakKeyDictionary()
         self._loaded_names, self._added = set[str](), dict[str, Tensor]()
         self.other_models: list[Model] = []  # Their weights are part of the run's identity too.
-        self.text_readers: dict[str, set[str]] = {}  # By set, the metrics that were seen to read a prediction.
 
     @abstractmethod
     def encode(self, fields: Fields) -> list[Example]:
@@ -100,12 +111,58 @@ class Task(ABC):
     def generate(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
         raise NotImplementedError(f"{type(self).__name__} produces text, so it must define generate()")
 
-    def study(self, sources: list[RowSource]) -> None:  # noqa: B027
+    def study(self, sources: list[RowSource]) -> None:
         """Look at the data before it is encoded, as a classifier does for its labels."""
 
     def prepare(self, model: Any) -> None:
-        """Called once before a model is scored, when it is on its device."""
+        """Called once, with the model that is to be trained: on its device, and before any checkpoint is loaded."""
         self.prepared_model = model
+        self.runner = self.runner_for(model)
+        self.runner.is_evaluated = True
+
+    def runner_for(self, model: Any) -> Any:
+        """The runner of any model, be it a teacher or an average. The first call checks the model."""
+        if model not in self._runners:
+            inner = without_lora_wrapper(model)
+            if inner not in self._runners:
+                self._add_runner(inner)
+            self._runners[model] = self._runners[inner]
+        return self._runners[model]
+
+    def _add_runner(self, model: Any) -> None:
+        runner = self._runners[model] = self.make_runner(model)  # Already now, as its checks may call this task.
+        keep_overrides(self, runner)
+        try:
+            with torch.no_grad(), in_evaluation_mode(model):
+                runner.check()
+        except BaseException:
+            del self._runners[model]
+            raise
+
+    def make_runner(self, model: Any) -> Runner:
+        return Runner(model)
+
+    def _runner_options(self, model: Any) -> RunnerOptions:
+        return RunnerOptions(
+            tokenizer=self.tokenizer,
+            pad_id=self.pad_id,
+            max_length=self.max_length,
+            position_limit=self.position_limit,
+            probe=self.probe(model),
+            trains=self.trains,
+            train=self.config.train,
+            generate=self.config.eval.generate,
+            seed=self.config.seed,
+            reductions=lambda: self.reductions,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever `score` carries from step to step, as tensors and plain values. A checkpoint keeps each rank's."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            raise UserError(f"{type(self).__name__} has a state to restore, so it must define load_state_dict.")
 
     def probe(self, model: Any) -> dict[str, Tensor]:
         """Model inputs of a few tokens, for the start-up checks."""
@@ -131,7 +188,7 @@ class Task(ABC):
         """A second model, such as a teacher, on the device of the first. Call it in `prepare`; give it to `score`."""
         self.check_second_model(name)
         self.other_models.append(options := Model(name))
-        dtype = getattr(beside, "working_dtype", None) or compute_dtype(next(beside.parameters()))
+        dtype = planned_dtype(beside) or compute_dtype(next(beside.parameters()))
         model = load_weights(self.model_class(options), options, self.lora_task, dtype=dtype)
         return model.requires_grad_(False).eval().to(beside.device)
 

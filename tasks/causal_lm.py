@@ -1,10 +1,7 @@
 """Chat and plain text with a decoder-only model."""
 
-import inspect
-import math
 from dataclasses import replace
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +10,21 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from config import Config, Model
-from console import say
 from errors import UserError
 from loading.choices import read_choices
 from loading.columns import EMPTY_PROMPT, Fields, find_value
 from loading.conversations import Message, read_conversation, read_tools, split_thought
-from loading.examples import Batch, Example, pad_inputs, to_device
+from loading.examples import Batch, Example, pad_inputs, sequences_of
 from metrics.text import CALL_MARK
 from modeling.chat import Chat, Tokens
-from modeling.generation import Advance, Generated, cache_argument
-from modeling.half import CastingCache
-from modeling.head import sum_by_example
-from modeling.lora import has_adapter, without_lora_wrapper
-from modeling.packing import Continuation, can_pack, pack, pack_batch, run_packed, use_packed_attention
+from modeling.generation import Generated
+from modeling.packing import pack
 from modeling.pretrained import listed_stops
-from modeling.probes import ignores_padding
-from modeling.probes import reproduces as reproduces
 from modeling.replies import Replies
-from modeling.router import recording_routers, router_losses, router_weight, wants_router_loss
 from modeling.towers import copy_processor, needs_multimodal_class
-from modeling.transfers import send
-from tasks._causal_probes import Probes
-from tasks._choices import chat_choices, choose, plain_choices
-from tasks._language_model import TARGET_TENSORS, LanguageModelTask, mark_targets, target_tensors
+from runners.causal import CausalRunner
+from tasks._choices import chat_choices, choose, counted_sequences, plain_choices
+from tasks._language_model import LanguageModelTask, mark_targets, target_tensors
 from tasks.base import Scores
 
 
@@ -55,8 +44,6 @@ class CausalLM(LanguageModelTask):
         self.chat = Chat(
             self.tokenizer, config.model.chat_template_kwargs, None, listed_stops(config.model, self.model_config)
         )
-        self.packed = self.decodes_padded = False  # See `find_fast_paths`.
-        self.router_weight: float | None = None
         if self.model_config.is_encoder_decoder and self.model_class(config.model) is AutoModelForMultimodalLM:
             raise UserError(f"'{config.model.name}' is an encoder-decoder model. Try task: seq2seq.")
 
@@ -172,68 +159,34 @@ class CausalLM(LanguageModelTask):
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
         """Ordinary rows, padded on the right, which any model can take. `score` packs them where it can."""
-        sequences = [
-            (number, sequence) for number, example in enumerate(examples) for sequence in sequences_of(example)
-        ]
-        rows, spans = ([sequence[name] for _, sequence in sequences] for name in ("input_ids", "spans"))
+        sequences = [sequence for example in examples for sequence in sequences_of(example)]
+        rows = [sequence["input_ids"] for sequence in sequences]
+        spans = [sequence["spans"] for sequence in sequences]
         tensors = pad_inputs(rows, self.pad_id) | target_tensors(rows, spans, max(map(len, rows)))
         if len(sequences) > len(examples):
+            example_of_sequence = [number for number, example in enumerate(examples) for _ in sequences_of(example)]
             tensors["sequence_of_target"] = tensors["owners"]
-            tensors["owners"] = torch.tensor([number for number, _ in sequences])[tensors["owners"]]
+            tensors["owners"] = torch.tensor(example_of_sequence)[tensors["sequence_of_target"]]
         if any("question" in example.inputs for example in examples):
-            rights = [(example.inputs.get("question"), len(sequences_of(example))) for example in examples]
-            counted = [not asked or n == asked["right"] for asked, count in rights for n in range(count)]
-            tensors["counted"] = torch.tensor(counted)[tensors["sequence_of_target"]]
+            tensors["counted"] = counted_sequences(examples)[tensors["sequence_of_target"]]
         return tensors
 
+    def make_runner(self, model: Any) -> CausalRunner:
+        return CausalRunner(model, self._runner_options(model), self.end_of_turn_ids(), self.may_pack)
+
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        self.shares_starts = self.runner.shares_starts
+
     def score(self, model: Any, batch: Batch) -> Scores:
-        model = without_lora_wrapper(model)
-        routed = self.fitted_to(model).router_weight if model.training else None
-        packed = pack_batch(batch, whole_rows=bool(routed)) if self._packs(model, batch) else None
-        if not routed:
-            scores = self._score(model, batch, packed)
-            if "counted" in batch.tensors:
-                choose(scores, batch)
-            return scores
-        with recording_routers(model) as routers:
-            scores = self._score(model, batch, packed)
-        # A row's router loss counts once for each of its targets, as the step's sum is divided by their number.
-        mask = batch["attention_mask"]
-        places = torch.ones_like(mask) if len(routers) == 1 else mask
-        slots = packed["slots"] if packed else (places.flatten().cumsum(0) - 1).view_as(mask)
-        losses = routed * router_losses(model, routers, slots, mask)[batch["places"] // mask.shape[1]]
-        scores.values["router_loss"] = sum_by_example(losses, batch["owners"], len(batch.examples))
-        scores.loss = scores.loss + scores.values["router_loss"]
-        return scores
-
-    def _packs(self, model: Any, batch: Batch) -> bool:
-        fitted, more = self.fitted_to(model), set(batch.tensors) - {"input_ids", "attention_mask"}
-        if not fitted.packed or "slots" in more:
-            return fitted.packed
-        takes_more = more & set(inspect.signature(model.forward).parameters)  # Such as pictures.
-        return not takes_more and max(batch["input_ids"].shape[1], _widest(batch)) <= fitted.batches_up_to
-
-    def _score(self, model: Any, batch: Batch, packed: Batch | None) -> Scores:
-        if not packed:
-            inputs = {name: value for name, value in batch.tensors.items() if name not in TARGET_TENSORS}
-            return self.reduce(model, self.states(model, inputs | {"use_cache": False}), batch)
-        batch = packed
-        prompt_slots, common = None, 0
-        if len(batch["starts"]) and self.fitted_to(model) is self:
-            # Room for each prompt and its new tokens. What lies past a prompt is overwritten.
-            columns = torch.arange(_widest(batch), device=model.device).clamp(max=batch["slots"].shape[1] - 1)
-            prompt_slots = batch["slots"][batch["starts"]][:, columns]
-            common = len(commonprefix([example.prompt or [] for example in batch.examples]))
-        # Fewer shared tokens are cheaper to copy for each row than to attend to apart.
-        states, layout = run_packed(
-            model, batch, prompt_slots, common if common >= 64 and len(batch.examples) > 1 else 0
-        )
-        scores = self.reduce(model, states, batch)
-        scores.context = (states, layout) if prompt_slots is not None else None
+        scores = self.runner_for(model).score(batch)
+        if "counted" in batch.tensors:
+            choose(scores, batch)
         return scores
 
     def generate(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
-        return [self._read(*pair) for pair in zip(batch.examples, self._write(model, batch, scores), strict=True)]
+        texts = self.runner_for(model).generate(batch, scores)
+        return [self._read(example, text) for example, text in zip(batch.examples, texts, strict=True)]
 
     def _read(self, example: Example, generated: Generated) -> Generated:
         """Set the thought apart from the answer, and bring tool calls to one form."""
@@ -243,91 +196,5 @@ class CausalLM(LanguageModelTask):
         reply = self.replies.read(prompt, text, example.may_call)
         return replace(generated, thought=reply[0], text=reply[1]) if reply else generated
 
-    def _write(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
-        model, rows = without_lora_wrapper(model), list(range(len(batch.examples)))
-        packed = self.packed and scores.context is not None
-        if self.decoder.runs_alone() or not (packed or self.decodes_padded) or _widest(batch) > self.batches_up_to:
-            alone = (self.prompt_inputs(model, batch, scores, [row]) for row in rows)
-            return [self.decoder.run_alone(model, *pair) for pair in zip(batch.examples, alone, strict=True)]
-        if not packed:
-            prompts = self.prompt_inputs(model, batch, scores, rows)
-            return self.decoder.run(batch.examples, *self.start_padded(model, prompts))
-        states, layout = scores.context
-        lengths = [len(example.prompt or []) for example in batch.examples]
-        last_slots = layout.prompts.gather(1, send(lengths, states.device)[:, None] - 1)[:, 0]
-        logits = self.head.logits(states[last_slots])
-        advance = Continuation(model, layout, lengths, reusable=self.config.eval.generate.samples > 1).advance
-        return self.decoder.run(batch.examples, logits, lambda tokens, keep: self.head.logits(advance(tokens, keep)))
-
-    def prompt_inputs(self, model: Any, batch: Batch, scores: Scores, rows: list[int]) -> dict[str, Any]:
-        inputs = pad_inputs([batch.examples[row].prompt or [] for row in rows], self.pad_id, left=True)
-        return {name: to_device(tensor, model.device) for name, tensor in inputs.items()}
-
-    def start_padded(self, model: Any, prompts: dict[str, Any]) -> tuple[Tensor, Advance]:
-        """For a model that cannot be packed: prompts padded on the left, and transformers' own cache."""
-        mask = prompts.pop("attention_mask").to(model.device)
-        cache: Any = CastingCache(config=model.config)
-        takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-        positions = prompts.pop("position_ids", (mask.cumsum(1) - 1).clamp(min=0))
-
-        def next_logits(inputs: dict[str, Any]) -> Tensor:
-            inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
-            inputs |= {"attention_mask": mask, cache_argument(model): cache, "use_cache": True}
-            if takes_positions:
-                inputs["position_ids"] = positions
-            return self.head.logits(self.states(model, inputs)[:, -1])
-
-        def advance(tokens: Tensor, keep: list[int]) -> Tensor:
-            nonlocal mask, positions
-            positions = positions[..., -1:] + 1
-            if len(keep) < len(mask):
-                cache.reorder_cache(kept := send(keep, mask.device))
-                mask, positions = mask[kept], positions.index_select(-2, kept)
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            return next_logits({"input_ids": tokens[:, None]})
-
-        return next_logits(prompts), advance
-
     def end_of_turn_ids(self) -> list[int]:
         return self.tokenizer.convert_tokens_to_ids(self.chat.stop_tokens())
-
-    def hidden_states(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        return model.base_model(**inputs).last_hidden_state
-
-    def find_fast_paths(self, model: Any) -> None:
-        super().find_fast_paths(model)
-        self.packed = self.decodes_padded = False
-        probes, name = Probes(model, self.head, self.tokenizer, self.position_limit), type(model).__name__
-        probes.refuse_unless_causal()
-        if self.config.data.train and wants_router_loss(model):
-            self.router_weight = router_weight(model, torch.tensor(probes.rows[0][:1], device=model.device))
-            if self.router_weight is None:
-                say(f"Note: the router loss of {name} has a form that we cannot take row by row. It is left out.")
-        if has_adapter(model):
-            return
-        longest = min(self.max_length + self.config.eval.generate.max_new_tokens, self.position_limit)
-        self.batches_up_to = min(probes.steady_length(longest), probes.keys_kept(longest))
-        if self.may_pack and self.head.linear is not None and can_pack(model):
-            self.packed = probes.packs(lambda wanted: use_packed_attention(model, wanted))
-        if not self.packed and not ignores_padding(model, lambda seed: pad_inputs(probes.rows[seed], self.pad_id)):
-            self.batches_up_to = 0
-        elif not self.packed:
-            self.decodes_padded = probes.decodes_padded(lambda prompts: self.start_padded(model, prompts))
-        self.shares_starts = self.packed and self.batches_up_to == math.inf
-        if self.batches_up_to < math.inf:
-            rows = f"rows over {self.batches_up_to} tokens" if self.batches_up_to else "rows"
-            say(f"Note: in {name}, {rows} would affect each other in a batch, so they run one at a time.")
-        elif self.may_pack and not self.packed:
-            slower = "" if self.decodes_padded else ", and generates one row at a time"
-            attention = model.config.get_text_config(decoder=True)._attn_implementation
-            cause = "" if attention == "sdpa" else f" with {attention} attention"
-            say(f"Note: {name} cannot be packed{cause}. It runs padded batches{slower}.")
-
-
-def _widest(batch: Batch) -> int:
-    """The longest that a prompt and its new tokens can get."""
-    return max((len(e.prompt or []) + e.new_tokens for e in batch.examples if e.new_tokens), default=0)
-
-
-def sequences_of(example: Example) -> list[dict[str, Any]]:
-    return [example.inputs, *example.inputs.get("others", [])]

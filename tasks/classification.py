@@ -15,7 +15,6 @@ from loading.examples import Batch, Example, pad, pad_inputs
 from loading.sources import RowSource
 from modeling.transfers import read
 from tasks._labelled import LabelledTask
-from tasks._labelled import label_name as label_name
 from tasks.base import Scores
 
 
@@ -117,7 +116,8 @@ class Classification(LabelledTask):
         return tensors | {"targets": targets, "labelled": torch.tensor([example.labelled for example in examples])}
 
     def score(self, model: Any, batch: Batch) -> Scores:
-        logits = self.logits(model, {k: v for k, v in batch.tensors.items() if k not in ("targets", "labelled")})
+        inputs = {name: tensor for name, tensor in batch.tensors.items() if name not in ("targets", "labelled")}
+        logits = self.runner_for(model).logits(inputs)
         if self.multi_label:
             loss = F.binary_cross_entropy_with_logits(logits, batch["targets"], reduction="none").mean(-1)
         else:

@@ -1,13 +1,10 @@
 """One chat model on a mix of rows with pictures, with clips, and with text alone, through its own processor."""
 
 import re
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForMultimodalLM
 
@@ -16,16 +13,14 @@ from errors import UserError
 from loading.audio import Clip, fit_clip, read_clip
 from loading.columns import Fields
 from loading.conversations import Message, read_tools
-from loading.examples import Batch, Example, pad, pad_inputs
+from loading.examples import Example, pad, sequences_of
 from loading.media import ROLES, File, files_of, read_media
 from modeling.chat import Chat, Tokens
-from modeling.generation import Advance, Generated
 from modeling.pretrained import listed_stops
-from modeling.towers import load_processor, remembering_towers
-from tasks._language_model import TARGET_TENSORS
+from modeling.towers import load_processor
+from runners.multimodal import MultimodalRunner
 from tasks._placeholders import Expanded, check_placeholders, expand_chat, expand_prompt, run_processor
-from tasks.base import Scores
-from tasks.causal_lm import CausalLM, sequences_of
+from tasks.causal_lm import CausalLM
 
 _TEXT_KEYS = ("input_ids", "attention_mask")
 
@@ -148,44 +143,9 @@ class Multimodal(CausalLM):
             r"(<[^<>\s]+>)\1{2,}", lambda run: f"{run[1]} x {len(run[0]) // len(run[1])}", super().show(example)
         )
 
-    def score(self, model: Any, batch: Batch) -> Scores:
-        if not any(example.new_tokens for example in batch.examples):
-            return super().score(model, batch)
-        with remembering_towers(model, seen := dict[str, Any]()):
-            scores = super().score(model, batch)
-        scores.context = seen
-        return scores
-
-    def _score(self, model: Any, batch: Batch, packed: Batch | None) -> Scores:
-        rows, width = batch["input_ids"].shape
-        if rows == 1 or width <= self.fitted_to(model).batches_up_to:
-            return super()._score(model, batch, packed)
-        states = []  # A row's pictures cannot be sliced out of a batch's, so each row is collated again.
-        for sequence in chain.from_iterable(map(sequences_of, batch.examples)):
-            ids = [sequence["input_ids"]]
-            inputs = pad_inputs(ids, self.pad_id) | self._types([sequence], ids) | self._media_inputs([sequence])
-            own = self.states(model, Batch([], inputs).to(model.device).tensors | {"use_cache": False})
-            states.append(F.pad(own, (0, 0, 0, width - own.shape[1])))
-        return self.reduce(model, torch.cat(states), batch)
-
-    def generate(self, model: Any, batch: Batch, scores: Scores) -> list[Generated]:
-        with remembering_towers(model, scores.context or {}):
-            return super().generate(model, batch, scores)
-
-    def prompt_inputs(self, model: Any, batch: Batch, scores: Scores, rows: list[int]) -> dict[str, Any]:
-        sequences = [batch.examples[row].inputs for row in rows]
-        inputs = self._types(sequences, [batch.examples[row].prompt or [] for row in rows], left=True)
-        if len(rows) < len(batch["input_ids"]):
-            inputs |= self._media_inputs(sequences)
-        else:
-            not_media = {*_TEXT_KEYS, *TARGET_TENSORS, *self.per_token}
-            inputs |= {name: value for name, value in batch.tensors.items() if name not in not_media}
-        return Batch([], inputs).to(model.device).tensors | super().prompt_inputs(model, batch, scores, rows)
-
-    def start_padded(self, model: Any, prompts: dict[str, Any]) -> tuple[Tensor, Advance]:
-        prompts = Batch([], prompts).to(model.device).tensors
-        positions = model._prepare_position_ids_for_generation(prompts["input_ids"], prompts)  # Qwen's have three axes.
-        return super().start_padded(model, prompts | {"position_ids": positions})
+    def make_runner(self, model: Any) -> MultimodalRunner:
+        options, end_of_turn_ids = self._runner_options(model), self.end_of_turn_ids()
+        return MultimodalRunner(model, options, end_of_turn_ids, self.may_pack, self._media_inputs, self._types)
 
     def save_parts(self, model: Any, folder: Path) -> None:
         super().save_parts(model, folder)

@@ -15,7 +15,6 @@ from metrics.labels import is_unnamed
 from modeling.pretrained import load_part
 from modeling.transfers import read
 from tasks._labelled import LabelledTask
-from tasks._labelled import label_name as label_name
 from tasks.base import Scores
 
 IGNORED = -100
@@ -42,7 +41,7 @@ class TokenClassification(LabelledTask):
     def study(self, sources: list[RowSource]) -> None:
         super().study(sources)
         wanted = [self.config.eval.metrics or [], *self.config.eval.metrics_for.values()]
-        has_scores = len(sources) > bool(self.config.data.train)
+        has_scores = len(sources) > int(self.trains)
         if has_scores and all(map(is_unnamed, self.labels)) and any("entity_f1" in names for names in wanted):
             raise UserError(
                 "entity_f1 needs the tags' names, and here they are only numbers. List the names in their order, as in "
@@ -80,7 +79,7 @@ class TokenClassification(LabelledTask):
         return tensors | {"targets": pad([example.inputs["labels"] for example in examples], IGNORED)}
 
     def score(self, model: Any, batch: Batch) -> Scores:
-        logits = self.logits(model, {name: batch[name] for name in ("input_ids", "attention_mask")})
+        logits = self.runner_for(model).logits({name: batch[name] for name in ("input_ids", "attention_mask")})
         smoothing = self.config.train.label_smoothing * model.training
         losses = F.cross_entropy(
             logits.flatten(0, 1), batch["targets"].flatten(), reduction="none", label_smoothing=smoothing

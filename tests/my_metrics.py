@@ -1,8 +1,9 @@
 """Metrics as a user writes them."""
 
-from metrics import per_token
+from metrics import per_token, without_text
 
 
+@without_text
 def prompt_letters(record):
     return len(record.row["prompt"])
 

@@ -77,7 +77,7 @@ def test_under_fp16_a_frozen_model_is_reckoned_at_two_bytes(project):
 def grouped_calls(flags, card):
     """Whether attention was asked to take grouped key heads, for each call outside the start-up checks."""
     cards.enter(card)
-    attention, load, calls = torch.nn.functional.scaled_dot_product_attention, train.load_model, set()
+    attention, load, calls = torch.nn.functional.scaled_dot_product_attention, train.parallelize, set()
 
     def watched(*tensors, **options):
         calls.add(options.get("enable_gqa", False))
@@ -88,7 +88,7 @@ def grouped_calls(flags, card):
         torch.nn.functional.scaled_dot_product_attention = watched
         return model
 
-    train.load_model = load_then_watch
+    train.parallelize = load_then_watch
     assert train.main(flags) == 0
     return calls
 

@@ -51,9 +51,7 @@ def shorten_samples(folder):
         file.write_text("".join(lines[:2] + lines[-2:] if file.stem == "eval" else lines[:16]))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_a_config_runs_on_a_card_as_on_the_cpu(project, model_folder, case):
+def use_case(project, model_folder, case):
     config, kind, keys = CASES[case]
     if "model__quantize" in keys:
         pytest.importorskip("bitsandbytes")
@@ -66,6 +64,12 @@ def test_a_config_runs_on_a_card_as_on_the_cpu(project, model_folder, case):
     project.keys |= {"model__name": model_folder(kind)} if kind else {}
     project.keys |= {"task_options__teacher": model_folder("llama")} if case == "distill" else {}
     project.keys |= {"eval__group_by": []} if case == "choices" else {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_config_runs_on_a_card_as_on_the_cpu(project, model_folder, case):
+    use_case(project, model_folder, case)
     cpu = project.run("cpu", train__max_steps=4)
 
     for card, precision in (("bf16", "bf16"), ("t4", "fp16")):

@@ -14,6 +14,7 @@ from config import Config
 
 def test_every_example_on_the_extending_page_is_tested_here(tmp_path):
     names = ["weighted.py", "focal.py", "anchored.py", "slow_start.py", "extra_metrics.py"]
+    names[4:4] = ["spikes.py", "noisy.py"]  # In test_open_loop.py, with the two diffs.
     assert write_blocks("docs/extending.md", tmp_path) == names
     assert (ROOT / "docs/extending.md").read_text().count("```python") == len(names)
 
@@ -48,12 +49,13 @@ def test_the_tasks_on_the_extending_page(project, task):
 
 def test_the_metrics_on_the_extending_page(project):
     write_blocks("docs/extending.md", project.folder)
-    names = [f"extra_metrics.{name}" for name in ("says_anything", "length_ratio", "confidence")]
+    names = [f"extra_metrics.{name}" for name in ("says_anything", "is_easy", "length_ratio", "confidence")]
     scores = project.evaluate(eval__metrics=names, eval__generate__max_new_tokens=6).scores()
     model, tokenizer = plain.load(project.keys["model__name"])
     texts = [plain.generate(model, tokenizer, row, 6) for row in project.eval_rows]
     logits, _ = plain.all_logits_and_targets(model, tokenizer, project.eval_rows)
     assert scores["says_anything"] == sum(bool(text.strip()) for text in texts) / len(texts)
+    assert scores["is_easy"] == sum(plain.loss(model, tokenizer, [row]).item() < 1 for row in project.eval_rows) / 11
     assert scores["length_ratio"] == len("".join(texts)) / sum(len(row["completion"]) for row in project.eval_rows)
     assert scores["confidence"] == pytest.approx(logits.softmax(-1).amax(-1).mean().item(), abs=1e-5)
 

@@ -247,7 +247,7 @@ def test_other_base_weights_are_another_run(project):
 READERS = """
 from dataclasses import asdict
 from functools import partial
-from metrics import Metric, per_token
+from metrics import Metric, per_token, without_text
 
 def _length(record, name="prediction"):
     return len(getattr(record, name))
@@ -276,6 +276,7 @@ def on_the_last_row(record):
 def compared(record):
     return len(record.reference) + len(record.prediction)
 
+@without_text
 def never(record):
     return len(record.row.get("prediction", "")) if record.index < 100 else record.prediction
 
@@ -310,7 +311,7 @@ def test_a_metric_gets_the_prediction_however_it_reads_it(project, name):
     assert run.scores()[name] == pytest.approx(sum(lengths[10 * last_only :]) / 11)
 
 
-def test_a_metric_costs_no_text_that_it_does_not_read_and_skips_rows_that_lack_what_it_does(project):
+def test_a_metric_costs_no_text_if_it_says_so_and_skips_rows_that_lack_what_it_does(project):
     project.module("readers", READERS)
     assert project.evaluate(eval__metrics=["readers.never"]).texts() == [None] * 11
     project.write("eval", [{"prompt": "a cat"}, {"prompt": "a dog", "completion": "ran"}])

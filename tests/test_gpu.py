@@ -68,3 +68,15 @@ def test_pictures_give_the_run_of_the_cpu(project, model_folder):
     project.keys |= {"eval__generate__always": True, "eval__generate__max_new_tokens": 4, "train__lr": 1e-4}
     gpu, cpu = on_gpus(project, 1), project.run()
     assert gpu.losses() == pytest.approx(cpu.losses(), rel=2e-3)  # cuDNN's convolutions round to TF32.
+
+
+@pytest.mark.skipif(MOST < 2, reason="Needs two GPUs.")
+def test_under_fp16_the_same_steps_overflow_on_any_number_of_processes(project):
+    project.write("train", [row | {"weight": 50} for row in project.train_rows])
+    project.keys |= {"task": "recipes.row_weights.RowWeights", "data__eval": {}, "precision": "fp16"}
+    project.keys |= {"train__max_steps": 10} | plain.CONSTANT
+    cards.run(project, "moved", 2, train__max_steps=1)
+    runs = [cards.run(project, name, processes) for name, processes in (("one", 1), ("two", 2), ("moved", 1))]
+    one, two, moved = ([line["grad_norm"] is None for line in run.lines("train")] for run in runs)
+    assert one == two == moved and one[0] and not all(one)
+    assert runs[0].output.count("overflowed in fp16") == sum(one)

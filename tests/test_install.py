@@ -45,6 +45,11 @@ def test_plainloop_new_writes_a_whole_copy_that_trains(project, way):
     with pytest.raises(AssertionError, match="not an empty folder"):
         run(*command, env=environment, cwd=project.folder)
 
+    run(site / "bin/plainloop", "new", small := project.folder / "small", "--minimal", env=environment)
+    expected = {"minimal.py", "gather.py", "requirements.txt", "train.jsonl", "eval.jsonl"}
+    assert {file.name for file in small.iterdir()} == expected
+    assert "transformers>=" in (needs := (small / "requirements.txt").read_text()) and "datasets" not in needs
+
     [deleting] = re.findall(r"```bash\n(rm .*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     run("bash", "-ec", deleting, cwd=copy)
     project.keys["report"] = True

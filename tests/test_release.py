@@ -6,23 +6,34 @@ import json
 import re
 import runpy
 import shutil
+import sys
 from functools import reduce
 
 import faults
 import plain
 import pytest
 import torch
+from accelerate import Accelerator
 from harness import ROOT, Job, Launch, Results, write_blocks
 from scipy import stats
+from test_configs_on_a_card import use_case
+from test_saved_models import MODELS, rows_for
 from transformers import AutoModelForSequenceClassification
 
+from arguments import load_config
+from eval_loop import evaluate
+from loading.sets import load_sets
+from modeling.pretrained import frozen_copy
 from report import report
+from running.modes import load_model
+from tasks.causal_lm import CausalLM
 
 EXAMPLES = "tests/release/examples.md"
 
 
-def test_every_name_is_in_its_place_with_its_parameters():
-    for line in (ROOT / "tests/release/names.txt").read_text().splitlines():
+@pytest.mark.parametrize("release", ["release", "release-2"])
+def test_every_name_is_in_its_place_with_its_parameters(release):
+    for line in (ROOT / "tests" / release / "names.txt").read_text().splitlines():
         module, name, listed = re.fullmatch(r"(.+):([\w.]+)(?:\((.*)\))?", line).groups()
         found = reduce(getattr, name.split("."), importlib.import_module(module))
         if listed is not None:
@@ -155,3 +166,97 @@ def test_format_1_after_accidents(project):
     shutil.rmtree(home / "finished/checkpoints")
     project.keys["config"] = "finished/config.yaml"
     assert "--overwrite" in project.refusal("old/finished", before=at_home, train__max_steps=6)
+
+
+SECOND = ROOT / "tests/release-2"
+
+
+def run_their_loop(flags, stop_at):
+    """Their copy stands in for train.py, also where our code imports from that."""
+    their_train = sys.modules["train"] = type(sys)("train")
+    exec((SECOND / "their_train.py").read_text(), vars(their_train))
+    if stop_at:
+        faults.train = their_train
+        faults.at_step(stop_at, faults.terminate)()
+    sys.exit(their_train.main(flags))
+
+
+@pytest.mark.parametrize(("processes", "keys"), [(1, {}), (2, {"model__lora": {"r": 2}}), (2, {"train__shard": True})])
+def test_a_copy_of_the_second_releases_loop_trains_and_resumes(project, processes, keys):
+    project.keys |= keys | {"eval__metrics": ["token_accuracy", "my_metrics.output_letters"], "eval__every": 2}
+    project.keys |= {"eval__generate__max_new_tokens": 3}
+    for stop_at, code in ((2, 143), (None, 0)):
+        job = Job(project.folder, processes, run_their_loop, project.flags("theirs"), stop_at).wait()
+        assert job.code == code, job.output
+    assert Results(project.folder / "theirs").lines() == project.run("ours", processes).lines()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["class_weights", "distill", "dpo", "freeze", "regression", "row_weights"])
+def test_a_copy_of_each_of_the_second_releases_recipes_gives_todays_run(project, model_folder, recipe):
+    shutil.copytree(SECOND / "recipes", project.folder / "theirs")
+    use_case(project, model_folder, recipe)
+    ours = project.run("ours", train__max_steps=3)
+    config = project.config()
+    metrics = [name.replace("recipes.", "theirs.") for name in load_config(ours.path / "config.yaml").eval.metrics]
+    theirs = project.run(task=config.task.replace("recipes.", "theirs."), eval__metrics=metrics, train__max_steps=3)
+    for line, wanted in zip(theirs.lines(), ours.lines(), strict=True):
+        assert line.pop("group", None) == wanted.pop("group", None)
+        assert {key: line[key] for key in wanted} == pytest.approx(wanted, abs=1e-5, nan_ok=True)
+
+
+def test_a_run_folder_of_format_2_goes_on_and_reports(project):
+    home = shutil.copytree(ROOT / "tests/format-1", project.folder / "old", ignore=shutil.ignore_patterns("run"))
+    shutil.copytree(SECOND / "run", home / "run")
+    project.keys = {"config": "run/config.yaml", "report": True, "train__max_steps": 4}
+    run = project.run("old/run", before=faults.in_folder(home))
+    assert "Resuming from" in run.output and "afresh." not in run.output.replace("would start afresh.", "")
+    assert run.losses() == pytest.approx(json.loads((SECOND / "unbroken-losses.json").read_text()), abs=1e-4)
+    assert (run.path / "report.html").exists()
+
+
+OVERRIDES = {
+    "CausalLM": ["hidden_states", "states", "reduce", "prompt_inputs", "start_padded", "probe", "find_fast_paths"],
+    "Seq2Seq": ["hidden_states", "states", "reduce", "encode_batch", "probe", "find_fast_paths"],
+    "Multimodal": ["hidden_states", "states", "reduce", "prompt_inputs", "start_padded"],
+    "Classification": ["logits"],
+}
+
+
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_a_method_that_has_moved_to_the_runner_is_still_called_where_it_is_overridden(project, model_folder, name):
+    module = {"CausalLM": "causal_lm"}.get(name, name.lower())
+    folder = ROOT / "samples/tiny-audio-chat" if name == "Multimodal" else model_folder(MODELS[module])
+    rows = project.write("rows", rows_for(module, project))
+    keys = {"model__name": str(folder), "data__train": None, "data__eval": rows, "task": module}
+    config = project.config(**keys, eval__generate={"always": name != "Classification", "max_new_tokens": 3})
+    ours, called = getattr(importlib.import_module(f"tasks.{module}"), name), set()
+
+    def overriding(method):
+        def override(self, model, *arguments):
+            called.add(method)
+            return getattr(ours, method)(self, model, *arguments)
+
+        return override
+
+    theirs = type("Theirs", (ours,), {method: overriding(method) for method in OVERRIDES[name]} | {"may_pack": False})
+    results = []
+    for task in (theirs(config), ours(config)):
+        _, sets = load_sets(task)
+        results.append(
+            evaluate(accelerator := Accelerator(cpu=True), load_model(accelerator, task), task, sets["eval"])
+        )
+    assert called == set(OVERRIDES[name]) and results[0].scores == pytest.approx(results[1].scores, abs=1e-5)
+
+
+def test_what_a_task_writes_into_its_old_attributes_reaches_the_runner(project, accelerator):
+    class Cautious(CausalLM):
+        def find_fast_paths(self, model):
+            super().find_fast_paths(model)
+            self.packed, self.batches_up_to = False, 0
+
+    task = Cautious(project.config())
+    second = frozen_copy(model := load_model(accelerator, task))
+    for runner in (task.runner_for(model), task.runner_for(second), task.fitted_to(second)):
+        assert (runner.packed, runner.batches_up_to) == (False, 0)
+    assert not task.shares_starts and task.head.linear is model.lm_head

@@ -11,7 +11,7 @@ import torch
 from harness import Results
 from safetensors.torch import load_file
 
-from running import capacity, sharding
+from running import capacity, parallel
 
 SHARD = {"train__shard": True}
 TEXTS = {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 5}
@@ -150,7 +150,7 @@ def test_a_rank_that_has_no_row_to_evaluate_stays_in_step(project):
 
 
 def impatient(fault):
-    sharding.PATIENCE = 1
+    parallel.PATIENCE = 1
     fault()
 
 

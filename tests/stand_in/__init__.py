@@ -57,6 +57,10 @@ def _answering(answer):
     return lambda *arguments, **options: answer
 
 
+def _refuse_sharding(*arguments, **options):
+    raise SystemExit("The stand-in has no FSDP. Try train.shard on the CPU.")
+
+
 def _over_gloo(start=torch.distributed.init_process_group):
     return lambda backend=None, device_id=None, **options: start("gloo", **options)
 
@@ -86,6 +90,7 @@ def stand_in(kind="bf16"):
         patch.object(torch.accelerator, "current_stream", _answering(SimpleNamespace(is_capturing=_answering(False)))),
         patch.object(torch.distributed, "init_process_group", _over_gloo()),
         patch.object(torch.distributed.distributed_c10d, "_get_object_coll_device", _answering("cuda")),
+        patch.object(torch.distributed, "init_device_mesh", _refuse_sharding),
         patch.object(DistributedDataParallel, "__init__", _ddp_on_the_cpu()),
         patch.object(torch.utils.data.DataLoader, "__init__", _unpinned()),
         patch("accelerate.state.PartialState.default_device", CARD),

@@ -1,4 +1,7 @@
-"""Run a script or a module on the stand-in: python -m tests.stand_in [--t4] (SCRIPT | -m MODULE) ARGUMENTS..."""
+"""Run a script or a module on the stand-in: python -m tests.stand_in [--t4] (SCRIPT | -m MODULE) ARGUMENTS...
+
+It is imported first, with no card, so its work must stand under `if __name__ == "__main__":`.
+"""
 
 import runpy
 import sys
@@ -7,6 +10,8 @@ from . import stand_in
 
 
 def main(arguments):
+    if not arguments or arguments[-1] in ("--t4", "-m") or arguments[0] in ("-h", "--help"):
+        sys.exit(__doc__)
     kind = "t4" if arguments[0] == "--t4" else "bf16"
     arguments = arguments[1:] if kind == "t4" else arguments
     run = runpy.run_module if arguments[0] == "-m" else runpy.run_path
