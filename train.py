@@ -210,6 +210,7 @@ def evaluate_sets(
     """Evaluate and log every set. Returns all scores under their flat names, such as eval_dolly_loss."""
     scores: dict[str, float] = {}
     for name, data in eval_sets.items():
+        folder.check_not_logged(name, state.step)
         predictions = folder.predictions_file(name, state.step)
         result = evaluate(accelerator, model, folder.task, data, predictions, generate, workers)
         folder.log_evaluation(state.step, result)

@@ -37,6 +37,11 @@ class Example:
     def cost(self) -> int:
         return self.length + self.new_tokens
 
+    @property
+    def in_training(self) -> bool:
+        """For `collate`, which has no model to ask."""
+        return self.seed[1:2] != (0,)
+
     def generator(self) -> torch.Generator:
         """Random numbers of this example's own: the same on any split, new at each step, alike in every evaluation."""
         return torch.Generator().manual_seed(mix_seeds(self.seed))

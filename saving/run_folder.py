@@ -64,6 +64,7 @@ class RunFolder(OldRunFolder):
         self.saved: State | None = None
         self.unsaved: State | None = None  # After the last step, unless an update is under way.
         self._is_in_a_step = False
+        self._logged_at: dict[str, int] = {}  # For each set, the step of its latest evaluation.
 
     def _find_earlier(self) -> dict[str, Any] | None:
         if self.overwrite:
@@ -214,7 +215,15 @@ class RunFolder(OldRunFolder):
     def log_training(self, step: int, values: dict[str, float]) -> None:
         self._log([{"step": step, "split": "train"} | values], {f"train_{key}": v for key, v in values.items()}, step)
 
+    def check_not_logged(self, set_name: str, step: int) -> None:
+        if self._logged_at.get(set_name) == step:
+            raise UserError(
+                f"'{set_name}' was already evaluated at step {step}, and a run holds one model's scores. For a second "
+                "model, call `evaluate` from eval_loop.py, which returns them."
+            )
+
     def log_evaluation(self, step: int, result: EvalResult) -> None:
+        self._logged_at[result.name] = step
         self._log(result.lines(step), result.flat(), step)
         show_evaluation(step, result)
         self.report.request()

@@ -109,6 +109,13 @@ def test_skipping_a_spike_in_the_docs(project, processes, shard):
     optimizer.register_step_pre_hook(lambda *_: optimizer.zero_grad() if next(skips) else None)
     losses, _ = plain.train(project, model, lambda rows: plain.loss(model, tokenizer, rows), 5, optimizer)
     assert result.losses() == pytest.approx([*losses[:2], 100 * losses[2], *losses[3:]], rel=1e-4)
+    assert result.output.count("Skipped a step") == 1
+
+
+def test_logging_two_models_at_one_step_is_refused(project):
+    line = 20 * " " + "scores = evaluate_sets(accelerator, model, folder, eval_sets, progress, generate, workers)\n"
+    edit_loop(project, (line, line * 2))
+    assert "was already evaluated at step 0" in run(project, code=1).output
 
 
 @pytest.mark.parametrize(
@@ -233,7 +240,8 @@ def test_an_examples_own_generator_draws_alike_on_any_split(project):
     write_blocks("docs/extending.md", project.folder)
     one, two = project.run("one", task="noisy.Noisy"), project.run("two", 2, task="noisy.Noisy", **SMALL_BATCHES)
     assert [line["loss"] for line in two.lines()] == pytest.approx([line["loss"] for line in one.lines()], abs=1e-4)
-    assert one.losses()[0] != pytest.approx(project.run("plain").losses()[0], abs=1e-3)
+    clean = project.run("clean")
+    assert one.losses()[0] != pytest.approx(clean.losses()[0], abs=1e-3) and one.lines()[0] == clean.lines()[0]
 
 
 SMALL_BATCHES = {"train__max_batch_tokens": 50, "eval__max_batch_tokens": 50}
