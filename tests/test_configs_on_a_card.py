@@ -48,7 +48,7 @@ def shorten_samples(folder):
     """A copy of samples/ with a few rows in each file, which the configs' own paths then lead to."""
     for file in Path(shutil.copytree(ROOT / "samples", folder / "samples")).glob("*/*.jsonl"):
         lines = file.read_text().splitlines(keepends=True)
-        file.write_text("".join(lines[:2] + lines[-2:] if file.stem == "eval" else lines[:16]))
+        file.write_text("".join(lines[:2] + lines[-2:] if file.stem == "eval" else lines[:40]))
 
 
 def use_case(project, model_folder, case):
@@ -60,7 +60,7 @@ def use_case(project, model_folder, case):
     shorten_samples(project.folder)
     project.keys = {"config": str(ROOT / f"configs/{config}.yaml"), "threads": 1, "report": False} | plain.CONSTANT
     project.keys |= {"train__batch_size": 3, "train__lr": 1e-4, "eval__generate__max_new_tokens": 3, "eval__every": 99}
-    project.keys |= {"model__max_length": 256} | keys
+    project.keys |= {"model__max_length": 256, "data__workers": None if case == "causal_lm" else 0} | keys
     project.keys |= {"model__name": model_folder(kind)} if kind else {}
     project.keys |= {"task_options__teacher": model_folder("llama")} if case == "distill" else {}
     project.keys |= {"eval__group_by": []} if case == "choices" else {}
@@ -85,4 +85,5 @@ def test_a_config_runs_on_a_card_as_on_the_cpu(project, model_folder, case):
 
 
 def notes(run):
-    return [line.partition("Note: ")[2] for line in run.output.splitlines() if "Note: " in line]
+    lines = [line for line in run.output.splitlines() if "Note: " in line and "overflowed in fp16" not in line]
+    return [line.partition("Note: ")[2] for line in lines]

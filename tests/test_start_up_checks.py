@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 
 import cards
+import families
 import families_with_lora
 import kernels
 import pytest
@@ -16,9 +17,12 @@ from harness import Job
 from stand_in import stand_in
 from transformers import modeling_flash_attention_utils as flash
 
+from config import Lora
 from errors import UserError
 from modeling import packing, probes
+from modeling.lora import add_lora
 from modeling.probes import probing, reproduces
+from running.budgets import budgets_for
 from running.modes import evaluating, load_model
 
 TF32_SWITCHES = {
@@ -134,13 +138,24 @@ def lora_path(family):
         ("phimoe", "packed"),
         ("llama4_text", "padded, whole logits"),
         ("mamba", "padded, generating row by row"),
-        *(pytest.param(f, "row by row", marks=pytest.mark.slow) for f in ("deepseek_v4", "dots3_note_text")),
         *(pytest.param(family, "packed", marks=pytest.mark.slow) for family in ("mixtral", "deepseek_v3")),
         *(pytest.param(family, "padded", marks=pytest.mark.slow) for family in ("falcon_h1", "nemotron_h")),
     ],
 )
 def test_default_lora_on_frozen_weights_in_bf16_gives_pefts_own_loss(tmp_path, family, path):
     assert Job(tmp_path, 1, lora_path, family).values == [path]
+
+
+def test_default_lora_leaves_out_a_grouped_product_that_is_built_on_a_linear_layer(tmp_path):
+    model, _ = families.build("causal", "deepseek_v4", tmp_path)
+    ids = torch.arange(5, 9)[None]
+    expected = model(ids).logits
+    torch.testing.assert_close(add_lora(model, Lora(), "CAUSAL_LM", False)(ids).logits, expected)
+
+
+def test_a_model_whose_layers_differ_gets_a_budget(tmp_path):
+    model, _ = families.build("causal", "dots3_note_text", tmp_path)
+    assert model.config.is_heterogeneous and budgets_for(model, 80 * 10**9, half=True, trains=True).train == 65_536
 
 
 def test_lora_on_experts_trains_sharded_in_bf16(project, model_folder):
