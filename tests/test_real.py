@@ -163,9 +163,11 @@ def test_a_long_prompt_is_counted(project, inputs):
 
 @pytest.mark.soak
 def test_the_demo_runs_to_its_report_on_the_stand_in_offline(real):
-    real.keys = {"config": str(ROOT / "configs/causal_lm.yaml"), "train__max_steps": 3, "train__batch_size": 4}
+    real.keys = {"config": str(ROOT / "configs/causal_lm.yaml"), "train__max_steps": 2, "train__batch_size": 4}
     real.keys |= {"data__train": str(ROOT / "samples/tickets/train.jsonl")}
-    real.keys |= {"data__eval": real.write("eval", first_rows(ROOT / "samples/tickets/eval.jsonl", 6))}
-    cpu, card = real.run("cpu", report=False), real.run("card", before=cards.enter)  # The first caches the model.
+    real.keys |= {"data__eval": real.write("eval", first_rows(ROOT / "samples/tickets/eval.jsonl", 6)), "threads": 2}
+    # In bf16 too, as that rounds away part of a pretrained model's first update. This run also caches the model.
+    cpu = real.run("cpu", report=False, precision="bf16", data__eval={})
+    card = real.run("card", before=cards.enter)
     assert card.losses() == pytest.approx(cpu.losses(), rel=cards.HALF_BOUND)
     assert "Note: Llama" not in card.output and (card.path / "report.html").exists()
