@@ -83,7 +83,7 @@ def evaluate(
     is_main = accelerator.is_main_process
     model = accelerator.unwrap_model(model)  # DDP's wrapper would wait for ranks that have no batch.
     scorer = BatchScorer(model, task, accelerator.device)
-    scoreboard = Scoreboard(task.config, data.name)  # Only the main process's counts rows.
+    scoreboard = Scoreboard(task.config, data.name)  # Every rank plans by it, and the main one counts rows in it.
     total = None if data.source.streamed else data.summary.examples
     result = None
     with (

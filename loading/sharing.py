@@ -4,15 +4,14 @@ from itertools import pairwise
 from os.path import commonprefix
 from statistics import median
 
-from loading.examples import Example
+from loading.examples import Example, sequences_of
 
 _WORTHWHILE = 0.3  # The share of tokens that must be spared. Below it, batches of equal length are better.
 
 
 def _ids(example: Example) -> list[int]:
     """The tokens that all of its sequences start with."""
-    sequences = [example.inputs, *example.inputs.get("others", ())]
-    return _common([sequence.get("input_ids", []) for sequence in sequences])
+    return _common([sequence.get("input_ids", []) for sequence in sequences_of(example)])
 
 
 def _common(rows: list[list[int]]) -> list[int]:

@@ -70,9 +70,7 @@ def pack_batch(batch: Batch, whole_rows: bool = False) -> Batch | None:
     first_row = 0  # Of the example at hand, which may have several.
     for example in batch.examples:
         prompt = example.prompt if example.new_tokens else None
-        if (
-            prompt and rows[first_row][: len(prompt)] == prompt
-        ):  # Nearly always. Generation starts from that row's keys.
+        if prompt and rows[first_row][: len(prompt)] == prompt:  # Nearly always. That row's keys then serve.
             needed[first_row] = max(needed[first_row], len(prompt))
             starts.append(first_row)
         elif prompt:
@@ -139,7 +137,7 @@ def _lacks_grouped_kernel(query: Tensor) -> bool:
     """Only flash attention takes grouped key heads, and it needs half precision and a card from Ampere on."""
     if not query.is_cuda:
         return False
-    return compute_dtype(query) == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8
+    return query.dtype == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8
 
 
 def _as_rows(states: Tensor, slots: Tensor) -> Tensor:

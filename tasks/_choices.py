@@ -44,7 +44,7 @@ def choose(scores: Scores, batch: Batch) -> None:
     sums = iter(read(scores.sum_by_sequence(scores.log_probs), *others)[0].tolist())
     found: list[dict[str, Any]] = []
     for example in batch.examples:
-        own = [next(sums) for _ in range(1 + len(example.inputs.get("others", ())))]
+        own = [next(sums) for _ in sequences_of(example)]
         asked = example.inputs.get("question")
         found.append(asked | {"log_likelihoods": own} if asked else {})
     scores.values |= {key: [values.get(key) for values in found] for key in ("choices", "right", "log_likelihoods")}
