@@ -40,15 +40,17 @@ def _agrees() -> bool:
     left, right = torch.randn(2, 192, 192, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     try:
         pairs = [(left, right), (left.T, right.T), (left[:, ::2], right[::2])]
-        return all(torch.allclose(_onednn(a, b), a @ b, atol=1e-3) for a, b in pairs)
+        results = [(_onednn(a, b), a @ b) for a, b in pairs] + [(_onednn(left, right, left[0]), left @ right + left[0])]
+        return all(torch.allclose(ours, own, atol=1e-3) for ours, own in results)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
-def _onednn(left: Tensor, right: Tensor) -> Tensor:
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if not right.T.is_contiguous():  # On a slice or an expanded tensor, oneDNN is a thousand times slower.
         right = right.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    left = left[None].contiguous()[0]  # With two dimensions, torch would transpose it on one thread.
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 
 def _keep_memory_flat() -> None:
@@ -75,5 +77,6 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if _pays(left, right) and beta == alpha == 1 and bias.dtype == left.dtype:
-        return _mm(left, right).add_(bias)
+        is_one_row = bias.shape == right.shape[1:] and bias.is_contiguous()
+        return _onednn(left, right, bias) if is_one_row else _onednn(left, right).add_(bias)
     return torch.addmm(bias, left, right, beta=beta, alpha=alpha, out=left.new_empty(0))

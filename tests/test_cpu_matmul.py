@@ -66,7 +66,7 @@ def pretend_amd(operator):
     torch.cpu.get_capabilities = lambda: {"sse4a": True}
     if operator != "as it is":
         cpu_matmul._onednn = (
-            (lambda a, b: a @ b + 1) if operator == "wrong" else lambda a, b: torch.ops.mkldnn.gone(a, b)
+            (lambda a, b, *_: a @ b + 1) if operator == "wrong" else lambda a, b: torch.ops.mkldnn.gone(a, b)
         )
 
 
