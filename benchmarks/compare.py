@@ -46,9 +46,9 @@ def peer_settings(work: str, rows_a_step: int) -> list[str]:
             TRL | {"batch": size, "sort": True, "precompute": ahead} for size in SIZES for ahead in (False, True)
         ]
     elif work == "embedding":
-        settings = [
-            {"peer": "sentence-transformers", "batch": 2 * size, "sort": True} for size in (*SIZES, 4 * SIZES[2])
-        ]
+        limits = [{"batch": 2 * size} for size in (*SIZES, 4 * SIZES[2])] + [{"tokens": 512 * size} for size in SIZES]
+        settings = [{"peer": "sentence-transformers", "sort": True} | limit for limit in limits]
+        settings += [{"peer": "sentence-transformers", "batch": 32}]  # As it comes.
     elif work.startswith("label"):
         sizes = (8, 16, 32) if work == "label_chat" else (4, 8, 16, 32)
         settings = [
@@ -74,6 +74,7 @@ def name(side: str, work: str = "") -> str:
     setting = json.loads(side)
     words = {"batch": "batch {}", "sort": "sorted", "flat": "padding-free", "generate_batch": "generating {} at once"}
     words |= {"our_matmul": "lent our matmul", "precompute": "reference precomputed", "cudnn": "cuDNN"}
+    words |= {"tokens": "{} tokens"}
     parts = [words[key].format(value) for key, value in setting.items() if key in words and value]
     return ", ".join([setting.get("peer", "TRL" if work == "dpo" else "Trainer"), *(parts or ["defaults"])])
 

@@ -77,7 +77,10 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
     needs_rate = with_rate and (result["seconds"] > 1 or not on_cpu)
     rate = matmul_rate(accelerator.device, dtype) if needs_rate else math.inf
-    operations = sum(counts) * (3 if train_set else 1)
+    passes = 3 if train_set else 1  # A backward pass costs two forward ones.
+    if train_set and task.has_step_loss and len(step.batches) > 1:
+        passes = 2  # Both forward passes were counted, and only the second has a backward one.
+    operations = sum(counts) * passes
     accelerator.end_training()
     return result | {"matmul_rate": rate, "operations": operations}
 

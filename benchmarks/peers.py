@@ -48,6 +48,7 @@ class Setting:
     our_matmul: bool = False  # Not a setting that a peer has. It shows how much of our lead is that one file's.
     precompute: bool = False  # DPO: the reference's log-probabilities are computed ahead, so no second model is held.
     cudnn: bool = True  # False: without cuDNN's attention, as plainloop runs.
+    tokens: int | None = None  # For sentence-transformers, in place of `batch`.
 
 
 def labelled(example: Example) -> dict[str, list[int]]:
@@ -195,7 +196,9 @@ def embedding(setting: Setting, task: Any, data: Any) -> dict[str, Any]:
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
     model = SentenceTransformer(task.config.model.name, config_kwargs=task.config.model.kwargs).train()
-    cached = CachedMultipleNegativesRankingLoss(model, mini_batch_size=setting.batch)
+    cached = CachedMultipleNegativesRankingLoss(
+        model, mini_batch_size=setting.batch, mini_batch_num_tokens=setting.tokens
+    )
     optimizer = torch.optim.AdamW(model.parameters(), task.config.train.lr, weight_decay=0, fused=True)
     steps, losses = [], []
     for examples in islice(step_examples(task.config, data, 0), task.config.train.max_steps):
