@@ -2,6 +2,7 @@
 
 First every micro-batch gives its vectors, with no gradients. All ranks' vectors are joined, and the loss's gradient by
 each is taken. The usual training pass then runs each micro-batch again, with the same dropout, and sends that back.
+A rank with one micro-batch keeps its first pass, and needs no second.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from gather import distributed_concat, distributed_concat_with_sizes
 from loading.batches import Step
 from loading.examples import Batch
 from modeling.scores import Scores
+from running._embedding_gradients import adding_rows_in_place
 from running.modes import seed_everything
 from running.parallel import parallel_of
 from tasks.base import Task
@@ -26,6 +28,7 @@ class Replay:
     seeds: tuple[int, ...]  # Of the batch's dropout.
     gradients: list[Tensor]  # By each example's vectors.
     losses: Tensor
+    vectors: list[Tensor] | None = None  # Those of the first pass, if it was kept for the backward pass.
 
 
 def cache_gradients(accelerator: Accelerator, model: Any, task: Task, step: Step) -> None:
@@ -38,13 +41,15 @@ def cache_gradients(accelerator: Accelerator, model: Any, task: Task, step: Step
 
     own_vectors: list[Tensor] = []
     own_places: list[int] = []
-    with torch.no_grad(), parallel_of(model).gathered(), accelerator.autocast():
+    parallel = parallel_of(model)
+    keeps = len(step.batches) == 1 and bool(step.weight) and not parallel.in_lockstep
+    with torch.set_grad_enabled(keeps), parallel.gathered(), accelerator.autocast():
         for batch, seed in zip(step.batches, seeds, strict=True):
             if step.weight and not batch.is_filler:  # Those that only fill up a rank are no part of the step.
                 seed_everything(*seed)
                 own_vectors += _vectors(task, model, batch.to(accelerator.device))
                 own_places += [place_of[example.seed] for example in batch.examples]
-    joined = torch.cat(own_vectors) if own_vectors else torch.empty(0)
+    joined = torch.cat(own_vectors).detach() if own_vectors else torch.empty(0)
     joined, sizes = distributed_concat_with_sizes(accelerator, joined, torch.tensor([len(own) for own in own_vectors]))
     places = distributed_concat(accelerator, torch.tensor(own_places, dtype=torch.long))
     sizes, order = (part.tolist() for part in torch.stack([sizes, places.argsort()]).cpu())
@@ -56,15 +61,20 @@ def cache_gradients(accelerator: Accelerator, model: Any, task: Task, step: Step
     for batch, seed in zip(step.batches, seeds, strict=True):
         own = [place_of[example.seed] for example in batch.examples]
         own_losses = torch.stack([losses.detach()[place] for place in own])
-        batch.replay = Replay(seed, [gradients[order[place]] for place in own], own_losses)
+        batch.replay = Replay(
+            seed, [gradients[order[place]] for place in own], own_losses, own_vectors if keeps else None
+        )
 
 
 def replay(task: Task, model: Any, batch: Batch) -> Scores:
     """Scores with the step's losses as their values, and its gradient. In the memory trial, any gradient serves."""
     if batch.replay is None:
         return Scores(torch.stack([own.sum() for own in _vectors(task, model, batch)]))
-    seed_everything(*batch.replay.seeds)
-    pairs = zip(_vectors(task, model, batch), batch.replay.gradients, strict=True)
+    if (vectors := batch.replay.vectors) is None:
+        seed_everything(*batch.replay.seeds)
+        with adding_rows_in_place(model):
+            vectors = _vectors(task, model, batch)
+    pairs = zip(vectors, batch.replay.gradients, strict=True)
     products = torch.stack([(own * gradient).sum() for own, gradient in pairs])
     return Scores(batch.replay.losses + (products - products.detach()))
 
