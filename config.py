@@ -134,7 +134,7 @@ class Train:
     batch_size: int = limited(32, at_least=1)
     """Rows per step, over all processes together."""
     max_batch_tokens: int | None = limited(None, at_least=1)
-    """Tokens in a micro-batch; lowered until it fits. null: 640 on a CPU; on a GPU, what its memory allows."""
+    """Tokens in a micro-batch; lowered until it fits. null: from 640 on a CPU; on a GPU, by its memory."""
     drop_last: bool = False
     """Leave out the short last batch of each epoch."""
     lr: float = limited(2e-5, at_least=0)
@@ -194,7 +194,7 @@ class Eval:
     every: int | None = limited(100, at_least=1)
     """Steps between evaluations. The last step is always evaluated."""
     max_batch_tokens: int | None = limited(None, at_least=1)
-    """Tokens in a batch. null: 3072 on a CPU (16384 when generating); on a GPU, what its memory allows."""
+    """Tokens in a batch. null: up to 3072 on a CPU (16384 when generating); on a GPU, what its memory allows."""
     metrics: list[str] | None = None
     """Metrics beside the loss: built-in names or my_module.my_metric. null: the task's usual ones."""
     metrics_for: dict[str, list[str]] = field(default_factory=dict)

@@ -237,6 +237,7 @@ def use_packed_attention(model: Any, wanted: bool) -> None:
 
 
 _sdpa, _sdpa_mask = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
+_HANDED_ON = ("position_ids", "token_type_ids")  # A model may pass these to attention, which has no use for them.
 _LAYOUT: ContextVar[Any] = ContextVar("layout", default=None)
 
 
@@ -245,7 +246,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if layout is None:  # An ordinary call of the model works as before.
         return _lean_sdpa(module, query, key, value, attention_mask, **arguments)
-    if more := [name for name, given in arguments.items() if torch.is_tensor(given) and name != "position_ids"]:
+    if more := [name for name, given in arguments.items() if torch.is_tensor(given) and name not in _HANDED_ON]:
         raise ValueError(f"Packed attention would ignore {more}.")
     # Under autocast, rotary keys and queries are fp32. Cast now, they are laid out and kept at half the size.
     query, key, value = (states.to(compute_dtype(value)) for states in (query, key, value))

@@ -85,13 +85,15 @@ class Embedding(Task):
     def make_runner(self, model: Any) -> ClassifierRunner:
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length, lambda output: output[0])
 
-    def embed(self, model: Any, batch: Batch, part: str = "first") -> Tensor:
-        inputs = {name: batch[f"{part}_{name}"] for name in ("input_ids", "attention_mask")}
-        return self.sentences.pool(self.runner_for(model).logits(inputs), batch[f"{part}_pooled"])
+    def embed(self, model: Any, batch: Batch, parts: tuple[str, ...] = ("first",)) -> list[Tensor]:
+        inputs = [{name: batch[f"{part}_{name}"] for name in ("input_ids", "attention_mask")} for part in parts]
+        states = self.runner_for(model).logits_of_each(inputs, batch)
+        return [self.sentences.pool(own, batch[f"{part}_pooled"]) for own, part in zip(states, parts, strict=True)]
 
     def vectors(self, model: Any, batch: Batch) -> list[Tensor]:
+        queries, others = self.embed(model, batch, ("first", "others"))
         sizes = [len(example.inputs["texts"]) - 1 for example in batch.examples]
-        pairs = zip(self.embed(model, batch), self.embed(model, batch, "others").split(sizes), strict=True)
+        pairs = zip(queries, others.split(sizes), strict=True)
         return [torch.cat([query[None], passages]) for query, passages in pairs]
 
     def step_loss(self, vectors: list[Tensor], examples: list[Example]) -> Tensor:
@@ -116,11 +118,11 @@ class Embedding(Task):
             text = self.sentences.tokenize(self.tokenizer, written, "document", self.max_length)
             pool.setdefault(_key(text), (text, written))
         passages = [Example({"texts": [text]}, len(text["ids"]), 0) for text, _ in pool.values()]
-        self.pool = F.normalize(run_on(lambda batch: self.embed(model, batch), passages))
+        self.pool = F.normalize(run_on(lambda batch: self.embed(model, batch)[0], passages))
         self.pool_texts, self.pool_places = [text for _, text in pool.values()], {key: n for n, key in enumerate(pool)}
 
     def score(self, model: Any, batch: Batch) -> Scores:
-        vectors = self.embed(model, batch)
+        [vectors] = self.embed(model, batch)
         if self.predicts:
             return Scores(0 * vectors[:, 0], predictions=vectors)
         with torch.autocast(vectors.device.type, enabled=False):  # Half precision would make ties.

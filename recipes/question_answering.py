@@ -91,7 +91,7 @@ class QuestionAnswering(Task):
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length, both_ends)
 
     def score(self, model: Any, batch: Batch) -> Scores:
-        logits = self.runner_for(model).logits({name: batch[name] for name in batch.tensors if name != "spans"})
+        logits = self.runner_for(model).logits({name: batch[name] for name in batch.tensors if name != "spans"}, batch)
         logits = logits.masked_fill(batch["attention_mask"][..., None] == 0, -torch.inf)  # Else padding would count.
         loss = F.cross_entropy(logits, batch["spans"], reduction="none").mean(1)
         if model.training:

@@ -68,7 +68,7 @@ class RewardModel(Task):
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length)
 
     def score(self, model: Any, batch: Batch) -> Scores:
-        rewards = self.runner_for(model).logits(batch.tensors)[:, 0]
+        rewards = self.runner_for(model).logits(batch.tensors, batch)[:, 0]
         sizes = [len(example.inputs["texts"]) for example in batch.examples]
         margin = torch.stack([own[0] - own[-1] for own in rewards.split(sizes)])
         scores = Scores(-F.logsigmoid(margin), values={"margin": margin, "preference_accuracy": margin > 0})

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from modeling.head import chunk_rows
 from modeling.quantized import true_shape
+from running.cpu_memory import LARGE
 
 _USABLE = 0.85  # Of a card's memory. The rest is for the driver, and for gaps between tensors.
 _FEWEST = 512
@@ -39,12 +40,29 @@ def least_memory(accelerator: Accelerator) -> int | None:
 
 
 def default_budgets(accelerator: Accelerator, model: Any, trains: bool, shard: bool = False) -> Budgets:
-    if (memory := least_memory(accelerator)) is None or not isinstance(
-        getattr(model, "config", None), PreTrainedConfig
-    ):
+    memory = least_memory(accelerator)
+    if not isinstance(getattr(model, "config", None), PreTrainedConfig):
+        return fixed_budgets(accelerator.device)
+    if accelerator.device.type == "cpu" and _is_a_text_encoder(model):
+        return _encoder_budgets(model)
+    if memory is None:
         return fixed_budgets(accelerator.device)
     shares = accelerator.num_processes if shard and trains else 0
     return budgets_for(model, memory, half=accelerator.mixed_precision != "no", trains=trains, shares=shares)
+
+
+def _is_a_text_encoder(model: Any) -> bool:
+    return getattr(model, "main_input_name", None) == "input_ids" and not model.can_generate()
+
+
+def _encoder_budgets(model: Any) -> Budgets:
+    """On a CPU, the more tokens the faster, until the widest layer's output becomes a large tensor."""
+    head, usual = model.get_output_embeddings(), Budgets()
+    widths = [
+        module.out_features for module in model.modules() if isinstance(module, torch.nn.Linear) and module is not head
+    ]
+    tokens = max(usual.train, _rounded(LARGE / 4 / max(widths, default=1), usual.score))
+    return Budgets(train=tokens, score=tokens)
 
 
 def budgets_for(model: Any, memory: int, half: bool, trains: bool, shares: int = 0) -> Budgets:

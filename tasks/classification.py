@@ -138,7 +138,7 @@ class Classification(LabelledTask):
 
     def score(self, model: Any, batch: Batch) -> Scores:
         inputs = {name: tensor for name, tensor in batch.tensors.items() if name not in ("targets", "labelled")}
-        logits = self.runner_for(model).logits(inputs)
+        logits = self.runner_for(model).logits(inputs, batch)
         if self.multi_label:
             loss = F.binary_cross_entropy_with_logits(logits, batch["targets"], reduction="none").mean(-1)
         else:

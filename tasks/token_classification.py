@@ -98,7 +98,8 @@ class TokenClassification(LabelledTask):
         return tensors | {"targets": pad([example.inputs["labels"] for example in examples], IGNORED)}
 
     def score(self, model: Any, batch: Batch) -> Scores:
-        logits = self.runner_for(model).logits({name: batch[name] for name in ("input_ids", "attention_mask")})
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        logits = self.runner_for(model).logits(inputs, batch)
         smoothing = self.config.train.label_smoothing * model.training
         losses = F.cross_entropy(
             logits.flatten(0, 1), batch["targets"].flatten(), reduction="none", label_smoothing=smoothing

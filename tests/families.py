@@ -251,5 +251,7 @@ def check(kind, family, **changes):
 
 def path_of(task, said):
     path = "packed" if getattr(task, "packed", False) else "row by row" if "run one at a time" in said else "padded"
+    path = "unpadded" if getattr(task.runner, "skips_padding", False) else path
+    path += ", first token" * bool(getattr(task.runner, "first_token_linears", None))
     path += ", generating row by row" * ("generates one row" in said)
     return path + ", whole logits" * ("chunked head does not" in said)

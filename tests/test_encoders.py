@@ -98,14 +98,15 @@ def test_embedding_equals_a_plain_loop(project, queries):
     assert "task_options.corpus: other rows" in project.refusal("wider", **keys)
 
 
+@pytest.mark.parametrize(("budget", "batches", "passes"), [(60, range(4, 13), 2), (10_000, [1], 1)])
 def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
-    project, queries, model_folder, accelerator
+    project, queries, model_folder, accelerator, budget, batches, passes
 ):
     dropout = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3}
     task, data, _ = project.load(
         model__name=model_folder("bert", **dropout), train__batch_size=12, train__max_grad_norm=0
     )
-    model, step = load_model(accelerator, task), next(load_steps(accelerator, task, data, 0, 60))
+    model, step = load_model(accelerator, task), next(load_steps(accelerator, task, data, 0, budget))
     vectors = []
     for number, batch in enumerate(step.batches):
         seed_everything(0, 1, 0, 1 + number)
@@ -114,8 +115,11 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
     used = [parameter for name, parameter in model.named_parameters() if "pooler" not in name]
     wanted, before = torch.autograd.grad(loss, used), [parameter.detach().clone() for parameter in used]
     optimizer = torch.optim.SGD(used, lr=task.config.train.lr)
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(1))
     found, _ = train.train_step(accelerator, train.Objective(model, task), optimizer, step, 1.0, task.config)
-    assert len(step.batches) > 3 and found == pytest.approx(loss.item(), abs=1e-5)
+    assert len(step.batches) in batches and found == pytest.approx(loss.item(), abs=1e-5)
+    assert len(calls) == passes * len(step.batches) and not model.get_input_embeddings().sparse
     torch.testing.assert_close(
         [old - new.detach() for old, new in zip(before, used, strict=True)], wanted, atol=1e-5, rtol=1e-4
     )

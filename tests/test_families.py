@@ -30,7 +30,10 @@ LONGROPE = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}
         ("tower", "mistral3", {}, "packed"),
         ("tower", "qwen3_5", {}, "padded"),
         ("seq2seq", "m2m_100", {}, "padded"),
-        ("classes", "roberta", {}, "padded"),
+        ("classes", "roberta", {}, "unpadded, first token"),
+        ("classes", "mistral", {}, "unpadded"),  # It has rotary positions and a window, and reads the last token.
+        ("classes", "deberta-v2", {}, "padded, first token"),
+        ("tags", "modernbert", {"local_attention": 8}, "unpadded"),
         ("classes", "fnet", {}, "row by row"),
         ("tags", "convbert", {}, "row by row"),
     ],
