@@ -3,6 +3,7 @@
 import math
 import sys
 import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,20 @@ def count_operations(model: Any, head: Any) -> list[int]:
     """A list that collects the forward operations of every linear layer. Attention is not counted."""
     counts: list[int] = []
 
-    def count(layer: Any, inputs: Any) -> None:
-        counts.append(2 * inputs[0].numel() * layer.out_features)
+    def count(layer: Any, states: torch.Tensor) -> None:
+        counts.append(2 * states.numel() * layer.out_features)
+
+    def forward(layer: Any, states: torch.Tensor) -> torch.Tensor:
+        count(layer, states)
+        return type(layer).forward(layer, states)
 
     def logits(states: torch.Tensor, *weight: Any) -> torch.Tensor:
-        count(head.linear, [states])
+        count(head.linear, states)
         return type(head).logits(head, states, *weight)
 
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(count)
+        if isinstance(layer, torch.nn.Linear):  # Not with a hook, which would turn an encoder's shortcuts off.
+            vars(layer)["forward"] = partial(forward, layer)
     if head and head.linear:
         head.logits = logits
     return counts
@@ -49,7 +54,7 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     task: Any = load_task(config)
     train_set, eval_sets = load_sets(task)
     model = load_prepared_model(accelerator, task)
-    on_cpu = accelerator.device.type == "cpu"  # On a GPU, the hooks that count would slow it down.
+    on_cpu = accelerator.device.type == "cpu"  # On a GPU, counting would slow it down.
     if train_set:
         objective = Objective(model, task)
         budget = fit_train_budget(accelerator, objective, train_set)

@@ -12,6 +12,7 @@ from accelerate.utils import broadcast_object_list
 
 from config import Config, Model
 from errors import UserError
+from fitting._plain_model import make_plain
 from fitting.objects import plain_config
 from fitting.start import hold
 from gather import failing_together
@@ -84,6 +85,7 @@ def fit_with(
         trained = _load_again(accelerator, task, is_held=model is not None)
     elif has_adapter(trained) and config.model.lora and config.model.lora.merge and task.trains:
         trained = trained.get_base_model()
+    make_plain(trained, config.train.gradient_checkpointing)
     return Result(trained.eval(), scores, folder, task.tokenizer, verdict)
 
 

@@ -15,8 +15,9 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from loading.examples import Batch
+from modeling._hooks import has_a_users_hook
 from modeling.packing import can_pack, use_packed_attention
-from modeling.probes import logits_of, own_logits, passes, reproduces
+from modeling.probes import passes, reproduces
 from modeling.transfers import send
 
 _sdpa = AttentionInterface()["sdpa"]
@@ -82,10 +83,10 @@ class Unpadded:
         return torch.cat(outputs)[None]
 
 
-def are_plain(inputs: dict[str, Any]) -> bool:
-    """Rows of tokens and their mask. The start-up checks cannot speak for other inputs."""
+def is_as_checked(model: Any, inputs: dict[str, Any]) -> bool:
+    """The start-up checks speak for rows of tokens and their mask. They cannot see what a user's hook takes."""
     has_only_text = set(inputs) - {"token_type_ids"} == {"input_ids", "attention_mask"}
-    return has_only_text and inputs["attention_mask"].ndim == 2
+    return has_only_text and inputs["attention_mask"].ndim == 2 and not has_a_users_hook(model)
 
 
 def row_lengths(mask: Tensor, batch: Batch | None = None) -> list[int]:
@@ -95,8 +96,10 @@ def row_lengths(mask: Tensor, batch: Batch | None = None) -> list[int]:
     return ((mask != 0) * torch.arange(mask.shape[1])).amax(1).add(1).tolist()
 
 
-def without_padding(inputs: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
-    """Plain inputs of a model that passed `try_unpadded`, with a layout if there is enough padding to leave out."""
+def without_padding(model: Any, inputs: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
+    """The inputs of a model that passed `try_unpadded`, with a layout if there is enough padding to leave out."""
+    if model.config.get_text_config(decoder=True)._attn_implementation != "packed_rows":  # It was changed since.
+        return inputs
     mask = inputs["attention_mask"]
     worth = 8 if mask.device.type == "cpu" else 1024  # In tokens, about what one more call of attention costs.
     if len(groups := group_by_length(lengths, worth)) == 1:
@@ -104,8 +107,10 @@ def without_padding(inputs: dict[str, Any], lengths: list[int]) -> dict[str, Any
     return inputs | {"layout": Unpadded.of(groups, lengths, mask.shape[1], mask.device)}
 
 
-def try_unpadded(model: Any, batch_of: Callable[[int], dict[str, Tensor]]) -> bool:
-    """Set the model up for `without_padding`, if it then gives its own logits. Its ordinary calls work as before."""
+def try_unpadded(
+    model: Any, run: Callable[[dict[str, Any]], Tensor], batch_of: Callable[[int], dict[str, Tensor]]
+) -> bool:
+    """Set the model up for `without_padding`, if `run` then gives what it gave. Ordinary calls work as before."""
     layers = layers_of(model)
     if not (layers and isinstance(model, PreTrainedModel) and can_pack(model)):
         return False
@@ -115,7 +120,7 @@ def try_unpadded(model: Any, batch_of: Callable[[int], dict[str, Tensor]]) -> bo
         return False
     use_packed_attention(model, False)
     batches = [{name: rows.flip(0).to(model.device) for name, rows in batch_of(seed).items()} for seed in range(3)]
-    own = [_real_positions(own_logits(model, **inputs), inputs) for inputs in batches]
+    own = [_real_positions(run(inputs), inputs) for inputs in batches]
     use_packed_attention(model, True)
     hooks = [] if _pack_arguments in layers[0]._forward_pre_hooks.values() else _add_hooks(layers)
 
@@ -126,10 +131,10 @@ def try_unpadded(model: Any, batch_of: Callable[[int], dict[str, Tensor]]) -> bo
         layout = Unpadded.of([longer, [shortest]], lengths, mask.shape[1], model.device)
 
         def unpadded() -> Tensor:
-            return _real_positions(logits_of(model(**inputs, layout=layout)), inputs)
+            return _real_positions(run(inputs | {"layout": layout}), inputs)
 
         def ordinary() -> Tensor:
-            return _real_positions(logits_of(model(**inputs)), inputs)
+            return _real_positions(run(inputs), inputs)
 
         return reproduces(unpadded, own[seed]) and reproduces(ordinary, own[seed])
 

@@ -144,10 +144,7 @@ def _measure_tolerance(model: Any, inputs: dict[str, Tensor], dtype: torch.dtype
 
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     no_cache = {"use_cache": False} if "decoder_input_ids" in inputs else {}  # With one, FSMT is not causal.
-    return logits_of(model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}, **no_cache))
-
-
-def logits_of(output: Any) -> Tensor:
+    output = model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}, **no_cache)
     return output.logits if hasattr(output, "logits") else torch.atleast_3d(output[0])  # States, or answers' starts.
 
 

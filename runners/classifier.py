@@ -12,7 +12,7 @@ from torch import Tensor
 from console import say
 from loading.examples import Batch, pad_inputs
 from modeling._first_token import find_first_token_linears, only_first_tokens
-from modeling._unpadded import are_plain, row_lengths, try_unpadded, without_padding
+from modeling._unpadded import is_as_checked, row_lengths, try_unpadded, without_padding
 from modeling.probes import ignores_padding, probe_rows, probing, row_by_row
 from runners.base import Runner
 
@@ -54,9 +54,9 @@ class ClassifierRunner(Runner):
             return
         with probing(self.model, self.probe):
             self.runs_alone = not ignores_padding(self.model, self.probe_batch)
-            self.skips_padding = not self.runs_alone and try_unpadded(self.model, self.probe_batch)
             inputs = {name: tensor.to(self.model.device) for name, tensor in self.probe_batch(0).items()}
-            if not self.runs_alone and are_plain(inputs):
+            if not self.runs_alone and is_as_checked(self.model, inputs):
+                self.skips_padding = try_unpadded(self.model, self._run, self.probe_batch)
                 self.first_token_linears = find_first_token_linears(self.model, self._run, inputs)
         if self.runs_alone:
             name = type(self.model).__name__
@@ -66,10 +66,10 @@ class ClassifierRunner(Runner):
         """What stands at a position of padding means nothing. The inputs' `batch` saves a wait for a GPU."""
         if self.runs_alone:
             return row_by_row(self._run, inputs)
-        if not are_plain(inputs):
+        if not is_as_checked(self.model, inputs):
             return self._run(inputs)
         if self.skips_padding:
-            inputs = without_padding(inputs, row_lengths(inputs["attention_mask"], batch))
+            inputs = without_padding(self.model, inputs, row_lengths(inputs["attention_mask"], batch))
         if self.model.training or torch.is_grad_enabled() or not self.first_token_linears:
             return self._run(inputs)
         with only_first_tokens(self.first_token_linears, inputs):
@@ -77,12 +77,12 @@ class ClassifierRunner(Runner):
 
     def logits_of_each(self, parts: list[dict[str, Tensor]], batch: Batch | None = None) -> list[Tensor]:
         """Each token's logits, for inputs of unlike widths. If padding is left out, they share one pass."""
-        if not (self.skips_padding and all(map(are_plain, parts))):
+        if not (self.skips_padding and all(is_as_checked(self.model, inputs) for inputs in parts)):
             return [self.logits(inputs, batch) for inputs in parts]
         rows, widths = zip(*(inputs["input_ids"].shape for inputs in parts), strict=True)
         joined = {name: torch.cat([_widened(inputs[name], max(widths)) for inputs in parts]) for name in parts[0]}
         lengths = [length for inputs in parts for length in row_lengths(inputs["attention_mask"], batch)]
-        each = self._run(without_padding(joined, lengths)).split(rows)
+        each = self._run(without_padding(self.model, joined, lengths)).split(rows)
         return [logits[:, :width] for logits, width in zip(each, widths, strict=True)]
 
     def _run(self, inputs: dict[str, Any]) -> Tensor:

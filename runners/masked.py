@@ -8,7 +8,7 @@ from torch import Tensor
 
 from console import say
 from loading.examples import Batch, pad_inputs
-from modeling._unpadded import are_plain, row_lengths, try_unpadded, without_padding
+from modeling._unpadded import is_as_checked, row_lengths, try_unpadded, without_padding
 from modeling.head import Head
 from modeling.probes import ignores_padding, own_logits, probe_rows, reproduces, row_by_row
 from modeling.scores import Scores
@@ -22,8 +22,8 @@ class MaskedRunner(LanguageModelRunner):
         inputs, places = model_inputs(batch), batch["places"]
         if not self.batches_up_to:
             return self.reduce(row_by_row(lambda row: self.model(**row).logits, inputs), batch)
-        if self.skips_padding and are_plain(inputs):
-            inputs = without_padding(inputs, row_lengths(inputs["attention_mask"], batch))
+        if self.skips_padding and is_as_checked(self.model, inputs):
+            inputs = without_padding(self.model, inputs, row_lengths(inputs["attention_mask"], batch))
         in_order = torch.arange(len(places), device=places.device)
         return self.reduce(self._states_at(inputs, places), Batch(batch.examples, batch.tensors | {"places": in_order}))
 
@@ -66,4 +66,4 @@ class MaskedRunner(LanguageModelRunner):
             self.head, self.batches_up_to = Head(None), 0
             say(f"Note: in {name}, rows run one at a time, and the head on all their positions.")
         else:
-            self.skips_padding = try_unpadded(model, batch_of)
+            self.skips_padding = try_unpadded(model, lambda rows: model(**rows).logits, batch_of)

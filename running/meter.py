@@ -46,7 +46,7 @@ class Meter:
 
 def _is_dense_decoder(model: Any) -> bool:
     """There, and only there, every token meets every matrix once."""
-    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None or not model.can_generate():
         return False
     return not (
         model.config.is_encoder_decoder or model.config.sub_configs or any(p.ndim > 2 for p in model.parameters())

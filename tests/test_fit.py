@@ -2,6 +2,8 @@
 
 import json
 import math
+import pickle
+import pickletools
 import re
 import shutil
 import sys
@@ -38,6 +40,21 @@ def in_a_process(project, function, processes=1):
 
 def bare(project, name="fitted", **keys):
     return project.config(name=name, **{"data__train": None, "data__eval": {}} | keys)
+
+
+def fit_and_pickle(project):
+    model = fit(project.config(train__max_steps=1, train__gradient_checkpointing=True)).model
+    named = {value for _, value, _ in pickletools.genops(pickle.dumps(model)) if isinstance(value, str)}
+    return named, model.config._attn_implementation, model.is_gradient_checkpointing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["causal_lm", "classification"])
+def test_the_model_that_comes_back_holds_nothing_of_ours(project, model_folder, case):
+    use_case(project, model_folder, case)
+    named, attention, is_checkpointed = in_a_process(project, fit_and_pickle)
+    assert not [name for name in named if name.startswith(("modeling.", "running.", "runners."))]
+    assert "torch.nn.modules.linear" in named and attention == "sdpa" and not is_checkpointed
 
 
 def fit_each_kind_of_rows(project):

@@ -80,11 +80,15 @@ def test_each_row_is_in_one_group_whose_first_is_its_longest(lengths, worth):
     assert all(lengths[group[0]] - lengths[row] <= worth for group in groups for row in group)
 
 
-def test_no_layer_computes_padding_and_the_last_little_but_first_tokens():
+def test_no_layer_computes_padding_and_the_last_little_but_first_tokens(monkeypatch):
     runner, tokens = checked(model := build()), []
-    for module in model.bert.encoder.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(lambda _, inputs, output: tokens.append(inputs[0].shape[:-1].numel()))
+
+    def counted(linear, states):
+        if linear in model.bert.encoder.modules():
+            tokens.append(states.shape[:-1].numel())
+        return F.linear(states, linear.weight, linear.bias)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", counted)
     with torch.no_grad():
         runner.logits(rows_of(5, 50, 30))
     assert tokens == [85] * 6 + [3, 85, 85, 3, 3, 3]
@@ -104,9 +108,38 @@ def test_keys_and_values_are_kept_even_while_they_have_no_effect():
 
 def test_a_model_that_reads_another_token_only_in_some_rows_gives_nan_and_no_wrong_number():
     model = build()
-    model.bert.pooler.register_forward_pre_hook(lambda _, inputs: inputs[0][:, 40 * (inputs[0].shape[1] > 40) :])
+    model.bert.pooler.forward = lambda states: states[:, 40 if states.shape[1] > 40 else 0]
     with torch.no_grad():
         assert checked(model).logits(rows_of(50, 50)).isnan().all()
+
+
+@pytest.mark.parametrize("when", ["before the check", "after it"])
+@pytest.mark.parametrize("part", ["bert", "bert.encoder.layer.0", "bert.encoder.layer.1.output.dense"])
+def test_a_users_hook_sees_the_plain_models_tensors(part, when):
+    model, inputs, seen = build(), rows_of(30, 4), []
+    runner = checked(model) if when == "after it" else None
+    model.get_submodule(part).register_forward_hook(lambda _, __, output: seen.append(output[0]))
+    runner = runner or checked(model)
+    with torch.no_grad():
+        runner.logits(inputs), model(**inputs)
+    assert torch.equal(seen[-2], seen[-1])
+
+
+@pytest.mark.parametrize(("layer", "is_unpadded"), [(-1, True), (-2, False)])
+def test_the_check_is_of_what_the_task_takes(layer, is_unpadded):
+    model, inputs = build(tf.AutoModel), rows_of(30, 4)
+    model.config.output_hidden_states = True
+    runner = ClassifierRunner.for_text(model, tiny.make_tokenizer(), 0, 64, lambda output: output.hidden_states[layer])
+    with torch.no_grad():
+        runner.check()
+    assert runner.skips_padding == is_unpadded
+    torch.testing.assert_close(runner.logits(inputs)[0], model(**inputs).hidden_states[layer][0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_whose_attention_is_changed_after_the_check_runs_padded():
+    runner, inputs = checked(model := build()), rows_of(30, 4)
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(runner.logits(inputs), model(**inputs).logits)
 
 
 def test_the_start_up_check_finds_rows_that_attend_to_padding(monkeypatch):
@@ -152,6 +185,16 @@ def say_when_padding_is_left_out():
         return result
 
     _unpadded.Unpadded.attend, ClassifierRunner.logits = counted, watched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [False, True])
+def test_no_hook_of_a_run_is_taken_for_a_users(project, model_folder, shard):
+    rows = [{"text": "a cat" + " 7" * 150 * (n % 4 == 0), "label": n % 2} for n in range(32)]
+    use(project, rows, task="classification", model__name=model_folder("bert"), model__lora={"r": 2})
+    project.keys |= {"train__batch_size": 32, "train__max_steps": 1, "train__gradient_checkpointing": True}
+    keys = {"model__max_length": 512, "precision": "bf16", "train__shard": shard}
+    assert "Padding was left out." in project.run(processes=2, before=say_when_padding_is_left_out, **keys).output
 
 
 @pytest.mark.slow
