@@ -120,7 +120,8 @@ def keep_overrides(task: Any, runner: Any) -> None:
         return is_ours and getattr(getattr(task, name), "__func__", None) is not vars(owner)[name]
 
     def calling(name: str) -> Callable[..., Any]:
-        return lambda *arguments: getattr(task, name)(runner.model, *arguments)
+        known = 1 if name == "logits" else None  # The runner's also takes a batch, which an override does not.
+        return lambda *arguments: getattr(task, name)(runner.model, *arguments[:known])
 
     for name in filter(is_overridden, RUNNER_METHODS):
         setattr(runner, name, calling(name))
