@@ -46,11 +46,12 @@ def peer_settings(work: str, rows_a_step: int) -> list[str]:
             TRL | {"batch": size, "sort": True, "precompute": ahead} for size in SIZES for ahead in (False, True)
         ]
     elif work == "embedding":
-        limits = [{"batch": 2 * size} for size in (*SIZES, 4 * SIZES[2])] + [{"tokens": 512 * size} for size in SIZES]
+        limits = [{"batch": 2 * size} for size in (*SIZES, 4 * SIZES[2])]
+        limits += [{"tokens": 512 * size} for size in (*SIZES, 2 * SIZES[2])]
         settings = [{"peer": "sentence-transformers", "sort": True} | limit for limit in limits]
         settings += [{"peer": "sentence-transformers", "batch": 32}]  # As it comes.
     elif work.startswith("label"):
-        sizes = (8, 16, 32) if work == "label_chat" else (4, 8, 16, 32)
+        sizes = (8, 16, 32) if work == "label_chat" else (2, 4, 8, 16, 32)
         settings = [
             {"peer": "pipeline", "batch": size, "sort": sort}
             for size in sizes
