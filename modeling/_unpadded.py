@@ -114,9 +114,8 @@ def try_unpadded(
     layers = layers_of(model)
     if not (layers and isinstance(model, PreTrainedModel) and can_pack(model)):
         return False
-    if model.config.is_encoder_decoder or getattr(
-        model.config, "layerdrop", None
-    ):  # The last layer must run, and last.
+    # The last layer must run, and be the last to.
+    if model.config.is_encoder_decoder or getattr(model.config, "layerdrop", None):
         return False
     use_packed_attention(model, False)
     batches = [{name: rows.flip(0).to(model.device) for name, rows in batch_of(seed).items()} for seed in range(3)]

@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 from itertools import islice
+from unittest.mock import Mock
 
 import plain
 import pytest
@@ -115,11 +116,10 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
     used = [parameter for name, parameter in model.named_parameters() if "pooler" not in name]
     wanted, before = torch.autograd.grad(loss, used), [parameter.detach().clone() for parameter in used]
     optimizer = torch.optim.SGD(used, lr=task.config.train.lr)
-    calls = []
-    model.register_forward_hook(lambda *_: calls.append(1))
+    task.vectors = calls = Mock(wraps=task.vectors)
     found, _ = train.train_step(accelerator, train.Objective(model, task), optimizer, step, 1.0, task.config)
     assert len(step.batches) in batches and found == pytest.approx(loss.item(), abs=1e-5)
-    assert len(calls) == passes * len(step.batches) and not model.get_input_embeddings().sparse
+    assert calls.call_count == passes * len(step.batches) and not model.get_input_embeddings().sparse
     torch.testing.assert_close(
         [old - new.detach() for old, new in zip(before, used, strict=True)], wanted, atol=1e-5, rtol=1e-4
     )
