@@ -16,6 +16,7 @@ from harness import ROOT, write_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretend_gpu import counting
+from safetensors.torch import load_file
 from scipy import stats
 
 from modeling._draws import Draws
@@ -146,10 +147,17 @@ def test_the_gradient_is_trls_on_the_same_samples(project, temperature, beta, mo
     import trl
 
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    run = project.run(task_options=GRPO | {"temperature": temperature, "beta": beta}, train__lr=0.01)
+    project.keys |= {"train__lr": 0.01, "checkpoint__every": 1, "checkpoint__keep": 3}
+    run = project.run(task_options=GRPO | {"temperature": temperature, "beta": beta})
     steps = [[line for group in groups for line in group] for groups in samples_of(run)]
 
     def replay(prompts, trainer):
+        # AdamW magnifies the rounding of a gradient near 0. So each update is compared, and both go on from ours.
+        if done := trainer.state.global_step:
+            ours = load_file(run.path / f"checkpoints/step-{done:06}/model.safetensors")
+            differences = torch.cat([(ours[name] - own).flatten() for name, own in model.state_dict().items()])
+            assert differences.square().mean().sqrt() < 0.01 * options["learning_rate"]
+            model.load_state_dict(ours)
         lines = steps[trainer.state.global_step]
         given = {"prompt_ids": "prompt_ids", "completion_ids": "ids", "given": "reward"}
         return {key: [line[ours] for line in lines] for key, ours in given.items()} | {"logprobs": None}
