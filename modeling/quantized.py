@@ -56,13 +56,19 @@ def quantizing(options: Model, dtype: Any) -> dict[str, Any]:
     return {}
 
 
+def keep_packing(model: Any) -> None:
+    """On some CPUs, the first evaluation would repack 4-bit weights for a bf16 kernel that has no backward pass."""
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear4bit":
+            layer.support_avx512bf16_for_cpu = False
+
+
 def settle_quantized(model: Any, dtype: Any) -> None:
+    keep_packing(model)
     body = set(model.base_model.modules())
     for name, layer in list(model.named_modules()):
         if type(layer).__name__ != "Linear4bit":
             continue
-        # On some CPUs, the first evaluation would repack the weights for a bf16 kernel that has no backward pass.
-        layer.support_avx512bf16_for_cpu = False
         layer.compute_dtype = dtype or model.dtype  # A stored model's own would not follow `precision`.
         is_new = getattr(layer.weight, "quant_state", None) is None
         if is_new or layer not in body:  # A classifier's head, which is trained whole.

@@ -50,7 +50,7 @@ from modeling.pretrained import (
     position_limit,
 )
 from modeling.probes import probe_rows
-from modeling.quantized import is_quantized, will_be_quantized
+from modeling.quantized import is_quantized, keep_packing, will_be_quantized
 from modeling.scores import Scores
 from modeling.weights import ADDED, added_parameters, planned_dtype
 from runners.base import Runner, RunnerOptions
@@ -230,6 +230,7 @@ class Task(OldTask, ABC):
     def _add_runner(self, model: Any) -> None:
         runner = self._runners[model] = self.make_runner(model)  # Already now, as its checks may call this task.
         keep_overrides(self, runner)
+        keep_packing(model)  # It may be one that the user has loaded.
         try:
             with torch.no_grad(), in_evaluation_mode(model):
                 runner.check()
