@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from modeling._hooks import hooks_of, package_of
-from modeling.packing import use_packed_attention
+from modeling.packing import has_packed_attention, use_packed_attention
 
 _FOR_THE_RUN = ("modeling._unpadded", "modeling.half", "running.meter")
 
@@ -18,7 +18,7 @@ def make_plain(model: Any, was_checkpointed: bool) -> None:
     inner: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is None:
         return
-    if inner.config.get_text_config(decoder=True)._attn_implementation == "packed_rows":
+    if has_packed_attention(inner):
         use_packed_attention(inner, False)
     if was_checkpointed:
         disable = getattr(inner, "activation_checkpointing_disable", None) or inner.gradient_checkpointing_disable

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling._unpadded import layers_of
+from modeling._layers import layers_of
 from modeling.probes import reproduces
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from loading.examples import Batch
 from modeling._hooks import has_a_users_hook
-from modeling.packing import can_pack, use_packed_attention
+from modeling._layers import layers_of
+from modeling.packing import can_pack, has_packed_attention, use_packed_attention
 from modeling.probes import passes, reproduces
 from modeling.transfers import send
 
@@ -98,7 +98,7 @@ def row_lengths(mask: Tensor, batch: Batch | None = None) -> list[int]:
 
 def without_padding(model: Any, inputs: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
     """The inputs of a model that passed `try_unpadded`, with a layout if there is enough padding to leave out."""
-    if model.config.get_text_config(decoder=True)._attn_implementation != "packed_rows":  # It was changed since.
+    if not has_packed_attention(model):  # It was changed since.
         return inputs
     mask = inputs["attention_mask"]
     worth = 8 if mask.device.type == "cpu" else 1024  # In tokens, about what one more call of attention costs.
@@ -142,10 +142,6 @@ def try_unpadded(
         for hook in hooks:
             hook.remove()
     return works
-
-
-def layers_of(model: Any) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _real_positions(logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:

@@ -229,6 +229,10 @@ def can_pack(model: Any, longest: int = 0) -> bool:
     )
 
 
+def has_packed_attention(model: Any) -> bool:
+    return model.config.get_text_config(decoder=True)._attn_implementation == "packed_rows"
+
+
 def use_packed_attention(model: Any, wanted: bool) -> None:
     """In the language model alone, not in its towers."""
     text = model.config.get_text_config(decoder=True)

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from console import say
+from modeling._layers import layers_of
 
 
 def compile_layers(model: Any) -> None:
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = layers_of(model)
     compiled_call = torch.compile(_call, dynamic=True)
     for module in layers or [model.base_model]:
         if layers and module.gradient_checkpointing:  # Around a checkpoint, torch gives up at the first graph break.

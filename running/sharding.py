@@ -18,10 +18,10 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from errors import UserError, brief
 from loading.examples import Batch
+from modeling._layers import layers_of
 from modeling.lora import without_lora_wrapper
 from modeling.weights import is_new, is_own, mark_as_new
 from running.optimizer import note_peak_rates
@@ -190,7 +190,7 @@ def _layers(model: Any) -> list[Any]:
     inner = without_lora_wrapper(model)
     has_towers = _has_parts(inner) and not inner.config.is_encoder_decoder
     trunk = inner.get_decoder() if has_towers else inner
-    found = [module for module in trunk.modules() if isinstance(module, GradientCheckpointingLayer)]
+    found = layers_of(trunk)
     owners: dict[Any, set[Any]] = {}
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
