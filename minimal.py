@@ -167,8 +167,9 @@ def main(name: str, train_file: str, eval_file: str, output: Path) -> None:
         log({"step": step, "split": "train", "lr": lr} | values)
     log({"step": len(steps)} | evaluation | evaluate(accelerator, model, eval_examples))
 
+    model = accelerator.unwrap_model(model)  # If DDP's wrapper outlived end_training, the exit could hang.
     if accelerator.is_main_process:
-        accelerator.unwrap_model(model).save_pretrained(output)
+        model.save_pretrained(output)
         tokenizer.save_pretrained(output)
     accelerator.end_training()
 

@@ -1,12 +1,13 @@
 """One run from Python, from the caller's objects to a `Result`."""
 
+import atexit
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
 
@@ -56,6 +57,8 @@ def fit_with(
     config = plain_config(given)
     AcceleratorState._reset_state()  # It would hold the last run's precision. The processes stay joined.
     accelerator = start(config)
+    if accelerator.device.type == "cpu":  # Gloo's threads could abort the exit. NCCL might wait here for other ranks.
+        atexit.register(PartialState().destroy_process_group)
     train_rows = as_stored(train_rows)
     eval_rows = eval_rows if isinstance(eval_rows, dict | None) else {"eval": eval_rows}
     eval_rows = {name: as_stored(rows) for name, rows in (eval_rows or {}).items()}

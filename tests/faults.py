@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+import weakref
 from functools import partial
 
 import datasets
@@ -167,3 +168,15 @@ def start_workers_by(method):
 
 def use_quick_compiler():
     torch.compile = partial(torch.compile, backend="aot_eager")
+
+
+def insist_that_the_group_ends():
+    """If a process group outlives end_training, its threads hang or abort the exit now and then. This always fails."""
+    original = Accelerator.end_training
+
+    def end_training(self):
+        group = weakref.ref(torch.distributed.group.WORLD)
+        original(self)
+        assert group() is None, "Something still holds the process group, such as DDP's wrapper."
+
+    Accelerator.end_training = end_training

@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import pickle
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -132,6 +133,14 @@ def write_blocks(page, folder):
     for code, name in blocks:
         (folder / name).write_text(code)
     return [name for _, name in blocks]
+
+
+def run_script(argv, before=None):
+    """For a Job: what `python *argv` would do."""
+    if before:
+        before()
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")
 
 
 def _main(flags, before):

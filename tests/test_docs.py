@@ -3,11 +3,12 @@
 import re
 import shutil
 
+import faults
 import plain
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ROOT, Launch, write_blocks
+from harness import ROOT, Job, Launch, run_script, write_blocks
 
 from config import Config
 
@@ -71,9 +72,15 @@ def test_gather_alone_beside_a_projects_own_config_and_metrics(project):
     losses = torch.cat([F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in rows])
     [(targets, loss)] = re.findall(r"(\d+) targets, loss ([\d.]+)", output)
     assert (int(targets), float(loss)) == (len(losses), pytest.approx(losses.mean().item(), abs=1e-4))
-    assert (project.folder / "own_loop.py").read_text() in (
-        ROOT / "tests/release/examples.md"
-    ).read_text()  # Run there.
+
+
+def test_evaluate_inside_a_loop_of_ones_own(project):
+    write_blocks("docs/own-loop.md", project.folder)
+    command = ["own_loop.py", *(project.keys[key] for key in ("model__name", "data__train", "data__eval"))]
+    job = Job(project.folder, 2, run_script, command, faults.insist_that_the_group_ends).wait()
+    assert job.code == 0, job.output
+    saved = plain.loss(*plain.load(project.folder / "runs/own-loop"), project.eval_rows).item()
+    assert float(re.findall(r"11 rows, loss ([\d.]+)", job.output)[-1]) == pytest.approx(saved, abs=1e-4)
 
 
 def test_every_key_is_in_the_configuration_page():

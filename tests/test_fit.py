@@ -1,5 +1,6 @@
 """`fit` is the command's run from Python; and what a run saves is ready to share."""
 
+import atexit
 import json
 import math
 import pickle
@@ -7,6 +8,7 @@ import pickletools
 import re
 import shutil
 import sys
+import weakref
 from contextlib import chdir
 from dataclasses import asdict
 
@@ -74,6 +76,19 @@ def test_fit_on_rows_equals_the_command_on_a_file(project, processes):
         assert Results(project.folder / name).losses() == pytest.approx(run.losses(), abs=1e-5 * (processes - 1))
     assert [scores["eval_eval_loss"], loss] == pytest.approx([run.scores()["loss"]] * 2, abs=1e-5)
     assert shown.startswith("Training helped")
+
+
+def fit_and_exit(project):
+    atexit._clear()  # Those of the process that this one was forked from.
+    result = fit(project.config(train__max_steps=1))
+    group = weakref.ref(torch.distributed.group.WORLD)
+    atexit._run_exitfuncs()
+    return group() is None, result.scores
+
+
+@pytest.mark.slow
+def test_the_process_group_ends_before_the_interpreter_does(project):
+    assert [has_ended for has_ended, _ in Job(project.folder, 2, fit_and_exit, project).values] == [True, True]
 
 
 def change_a_late_row(project):

@@ -1,14 +1,13 @@
 """minimal.py, with gather.py alone beside it, is train.py's run."""
 
-import runpy
 import shutil
-import sys
 
 import cards
+import faults
 import plain
 import pytest
 import tiny
-from harness import ROOT, Job, Launch, Results
+from harness import ROOT, Job, Launch, Results, run_script
 
 
 @pytest.fixture
@@ -42,15 +41,9 @@ def test_it_gives_the_lines_of_train_py_and_saves_the_model(project, alone, proc
     assert saved == pytest.approx(lines[-1]["loss"], abs=1e-4)
 
 
-def run_script(argv, before=None):
-    if before:
-        before()
-    sys.argv = argv
-    runpy.run_path(argv[0], run_name="__main__")
-
-
 def test_it_runs_on_a_card(project, alone):
-    assert Job(alone, 2, run_script, arguments(project), cards.enter).wait().code == 0
+    job = Job(alone, 2, run_script, arguments(project), cards.stand_in_and(faults.insist_that_the_group_ends)).wait()
+    assert job.code == 0, job.output
     assert Results(alone / "out").losses() == pytest.approx(project.run().losses(), rel=cards.HALF_BOUND)
 
 
