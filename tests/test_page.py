@@ -100,6 +100,7 @@ def test_a_run_that_only_evaluates_leads_with_scores_cuts_and_worst_rows(project
     page, cut = look(run.path), next(line["truncated"] for line in run.lines() if line["set"] == "eval")
     assert page.inner_text("h1").startswith("accuracy on quiz: ") and not page.locator("figure").count()
     assert re.search(rf"In eval, {cut} of \d+ rows were truncated", page.inner_text("#caveats"))
+    assert "The 1 row of chat" in [" ".join(text.split()) for text in texts(page, ".every h3")]
     assert page.locator(".cut").count() and "what the model got" in texts(page, "dt")
     assert texts(page, "dl:has(dt:text-is('system')) dt")[1:5] == ["system", "user", "assistant", "user"]
     assert page.locator(".worst .choices mark.wrong").count() == page.locator(".worst .choices").count() > 0
