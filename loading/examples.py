@@ -116,3 +116,11 @@ def pad(rows: list[list[int]], value: int, left: bool = False) -> Tensor:
 def pad_inputs(rows: list[list[int]], pad_id: int, left: bool = False) -> dict[str, Tensor]:
     """The mask comes from positions, never from ids: the pad token may also be a real one."""
     return {"input_ids": pad(rows, pad_id, left), "attention_mask": pad([[1] * len(row) for row in rows], 0, left)}
+
+
+def pad_encodings(encodings: list[dict[str, Any]], pad_id: int) -> dict[str, Tensor]:
+    """For what a tokenizer made of a text or a pair. Some models take token_type_ids to tell a pair's texts apart."""
+    tensors = pad_inputs([encoding["input_ids"] for encoding in encodings], pad_id)
+    if "token_type_ids" in encodings[0]:
+        tensors["token_type_ids"] = pad([encoding["token_type_ids"] for encoding in encodings], 0)
+    return tensors

@@ -13,7 +13,7 @@ from transformers import AutoModelForQuestionAnswering
 from errors import UserError
 from limits import limited
 from loading.columns import Fields
-from loading.examples import Batch, Example, pad, pad_inputs
+from loading.examples import Batch, Example, pad_encodings
 from loading.sources import RowSource
 from loading.spans import has_no_answer, read_spans
 from modeling.transfers import read
@@ -79,9 +79,7 @@ class QuestionAnswering(Task):
         return "{} [[{}]] {}".format(*map(self.tokenizer.decode, (ids[:start], ids[start : end + 1], ids[end + 1 :])))
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
-        tensors = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)
-        if "token_type_ids" in examples[0].inputs:
-            tensors["token_type_ids"] = pad([example.inputs["token_type_ids"] for example in examples], 0)
+        tensors = pad_encodings([example.inputs for example in examples], self.pad_id)
         return tensors | {"spans": torch.tensor([example.inputs["span"] for example in examples])}
 
     def make_runner(self, model: Any) -> ClassifierRunner:

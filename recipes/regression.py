@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from loading.columns import Fields
-from loading.examples import Batch, Example, pad, pad_inputs
+from loading.examples import Batch, Example, pad_encodings
 from metrics import Metric
 from tasks.base import Scores, Task
 
@@ -34,9 +34,7 @@ class Regression(Task):
         return [Example(inputs | {"score": score or 0.0}, length, int(labelled), score, None, labelled, too_long)]
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
-        tensors = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)
-        if "token_type_ids" in examples[0].inputs:
-            tensors["token_type_ids"] = pad([example.inputs["token_type_ids"] for example in examples], 0)
+        tensors = pad_encodings([example.inputs for example in examples], self.pad_id)
         return tensors | {"scores": torch.tensor([example.inputs["score"] for example in examples])}
 
     def score(self, model: Any, batch: Batch) -> Scores:

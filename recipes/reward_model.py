@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from errors import UserError
 from loading.columns import Fields
 from loading.conversations import PLAIN, Message, read_conversation, read_tools
-from loading.examples import Batch, Example, pad, pad_inputs
+from loading.examples import Batch, Example, pad_encodings
 from loading.pairs import PAIR_ROLES, read_pair
 from metrics import Record, without_text
 from modeling.transfers import read
@@ -58,11 +58,7 @@ class RewardModel(Task):
         return "\n\n".join([f"[[{chosen}]]", *rejected])
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
-        texts = [text for example in examples for text in example.inputs["texts"]]
-        tensors = pad_inputs([text["input_ids"] for text in texts], self.pad_id)
-        if "token_type_ids" in texts[0]:
-            tensors["token_type_ids"] = pad([text["token_type_ids"] for text in texts], 0)
-        return tensors
+        return pad_encodings([text for example in examples for text in example.inputs["texts"]], self.pad_id)
 
     def make_runner(self, model: Any) -> ClassifierRunner:
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length)

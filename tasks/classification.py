@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from errors import UserError
 from loading.columns import Fields
-from loading.examples import Batch, Example, pad, pad_inputs
+from loading.examples import Batch, Example, pad_encodings
 from loading.sources import RowSource
 from metrics import Record
 from modeling.transfers import read
@@ -124,10 +124,7 @@ class Classification(LabelledTask):
         return f"{text} -> [[{', '.join(self.labels[n] for n in example.inputs['labels'])}]]"
 
     def collate_inputs(self, examples: list[Example]) -> dict[str, Tensor]:
-        tensors = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)
-        if "token_type_ids" in examples[0].inputs:
-            tensors["token_type_ids"] = pad([example.inputs["token_type_ids"] for example in examples], 0)
-        return tensors
+        return pad_encodings([example.inputs for example in examples], self.pad_id)
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
         tensors = self.collate_inputs(examples)
