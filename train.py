@@ -3,6 +3,7 @@
 `run` sets a run up, `run_steps` is the loop, `train_step` is one update, and `Objective` makes the loss.
 """
 
+import gc
 import math
 import sys
 from contextlib import closing, nullcontext, suppress
@@ -119,6 +120,7 @@ def run(
                 )
                 if folder.writes and not exit_code:
                     write_cards(folder.path)
+    gc.collect()  # If DDP's wrapper outlived end_training, the exit could hang.
     return exit_code, model, task
 
 

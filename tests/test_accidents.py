@@ -142,7 +142,8 @@ def test_a_stop_does_not_wait_for_a_long_evaluation(project, processes, slow):
     project.module("moods", METRICS)
     project.keys |= {"eval__metrics": ["moods.moody"], "eval__every": 3}
     delay = faults.while_evaluating(3, faults.pause if slow == "model" else partial(set_mood, "slow"), rank=0)
-    job, log = project.start(processes=processes, before=delay), project.folder / "run/metrics.jsonl"
+    before = faults.together(delay, faults.insist_that_the_group_ends) if processes > 1 else delay
+    job, log = project.start(processes=processes, before=before), project.folder / "run/metrics.jsonl"
     job.wait_until(lambda: log.exists() and '"step": 3' in log.read_text())
     time.sleep(0.5)
     job.ranks[-1].terminate()
