@@ -19,7 +19,8 @@ def headline(findings: Findings) -> tuple[str, str]:
         step = findings.main.steps[1] if findings.main else findings.curves[findings.lead][-1][0]
         [lowest] = [value - margin for at, value, margin in findings.curves[findings.lead] if at == step]
         if lowest <= score:
-            title += f", but it is not clearly better than {what}"
+            is_good_news = not findings.main or (findings.main.verdict == "better" and not findings.main.is_slight)
+            title += f", {'but' if is_good_news else 'and'} it is not clearly better than {what}"
             sentences += f" {what.capitalize()} gets {number(score)}."
     if findings.main and findings.key:
         sentences += _on_best(findings, findings.main)
@@ -50,7 +51,8 @@ def _of_training(findings: Findings, change: Comparison) -> tuple[str, str]:
     though = f", though {against[0].metric} got {against[0].verdict}" if against else ""
 
     if change.verdict == "unchanged":
-        return f"{change.metric} did not move{though}" if against else "Training changed nothing", moved
+        another_moved = any(c.verdict != "unchanged" for c in findings.beside)  # Even if too little to test.
+        return f"{change.metric} did not move{though}" if another_moved else "Training changed nothing", moved
     if change.verdict == "too few rows":
         return "Too few rows to tell", f"{moved} That is on only {counted(change.rows, 'row')}."
     if change.verdict == "not tested":

@@ -407,3 +407,10 @@ def test_a_gain_that_guessing_could_match_says_so(tmp_path):
     assert (
         answer.startswith("Training helped, but it is not clearly better than always guessing") and "0.4000" in answer
     )
+
+
+def test_training_that_moved_only_another_score_did_not_change_nothing(tmp_path):
+    said = labelled("aabca", "abcab")
+    evaluations = {0: said, 5: [row | {"loss": 0.5} for row in said]}
+    answer = verdict_of(write_run(tmp_path / "run", [{"kind": "x"}] * 5, evaluations, ["accuracy"]))["answer"]
+    assert answer.startswith("accuracy did not move, and it is not clearly better than always guessing")
