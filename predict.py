@@ -59,22 +59,26 @@ def main(arguments: list[str]) -> int:
         print(__doc__)
         return 0
     with outlive_the_terminal(), exit_on_error():
-        if len(names) not in (1, 3):
-            raise UserError(f"Give MODEL INPUT OUTPUT, or MODEL alone, before any flags.\n\n{__doc__}")
-        name, *files = names
-        task, overwrite = load_for_predicting(name, files[0] if files else None, arguments[len(names) :])
-        accelerator = Accelerator(**accelerator_options(task.config.precision))
-        settle_in(accelerator, task.config.threads, task.config.fast_cpu_matmul)
         try:
-            if files:
-                predict(accelerator, task, Path(files[1]).expanduser(), overwrite)
-            else:
-                answer_typed(accelerator, task)
+            _carry_out(names, flags=arguments[len(names) :])
         except KeyboardInterrupt:
-            say("\nStopped." + " The same command goes on." * bool(files))
+            say("\nStopped." + " The same command goes on." * (len(names) == 3))
             return 130
-        accelerator.end_training()
     return 0
+
+
+def _carry_out(names: list[str], flags: list[str]) -> None:
+    if len(names) not in (1, 3):
+        raise UserError(f"Give MODEL INPUT OUTPUT, or MODEL alone, before any flags.\n\n{__doc__}")
+    name, *files = names
+    task, overwrite = load_for_predicting(name, files[0] if files else None, flags)
+    accelerator = Accelerator(**accelerator_options(task.config.precision))
+    settle_in(accelerator, task.config.threads, task.config.fast_cpu_matmul)
+    if files:
+        predict(accelerator, task, Path(files[1]).expanduser(), overwrite)
+    else:
+        answer_typed(accelerator, task)
+    accelerator.end_training()
 
 
 if __name__ == "__main__":

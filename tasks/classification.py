@@ -97,7 +97,7 @@ class Classification(LabelledTask):
         if too_long := self.excess(len(encoded["input_ids"])):
             encoded = self.tokenizer(*texts, truncation=True, max_length=self.max_length)
         if not encoded["input_ids"] or (fields.predicts and not "".join(texts).strip()):
-            raise UserError("'text' is empty. Fill it in or remove the row.")
+            raise UserError(f"'{fields.column('text')}' is empty. Fill it in or remove the row.")
         inputs = {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded}
         return inputs, len(encoded["input_ids"]), too_long
 

@@ -157,6 +157,8 @@ def test_a_classifier_knows_its_columns_and_gives_its_confidence_in_a_safe_table
     lines, _ = label(project, "run/final", [{"text": row["prompt"]} for row in project.eval_rows])
     chances = [max(line["values"]["probabilities"].values()) for line in run.predictions()]
     assert [line["confidence"] for line in lines] == pytest.approx(chances, abs=1e-5)
+    lines, _ = label(project, "run/final", [{"prompt": "a"}, {"prompt": " "}], name="blank.jsonl")
+    assert "'prompt' is empty" in lines[1]["error"]
     assert "no column 'prompt'" in command(project, "run/final", project.write("odd", [{"a": 1}]), "x.csv", code=1)
     assert "no trained head" in command(
         project, keys["model__name"], "rows.csv", "x.csv", "--task=classification", code=1
@@ -256,3 +258,15 @@ def test_soak_a_real_tagger_finds_what_its_pipeline_does(project, real_data):
     theirs = transformers.pipeline("ner", "dslim/bert-base-NER", aggregation_strategy="first")(texts)
     wanted = [[(entity["entity_group"], entity["start"], entity["end"]) for entity in row] for row in theirs]
     assert [[(e["type"], e["start"], e["end"]) for e in line["prediction"]] for line in lines] == wanted != [[]] * 40
+
+
+def interrupt_in(owner, name):
+    setattr(owner, name, lambda *arguments, **options: signal.raise_signal(signal.SIGINT))
+
+
+@pytest.mark.parametrize("place", [(predict.Accelerator, "__init__"), (predict.Accelerator, "end_training")])
+def test_an_interrupt_before_or_after_the_rows_prints_no_traceback(project, place):
+    files = [project.keys["data__eval"], "out.jsonl", "--eval.generate.max_new_tokens=1"]
+    assert "Stopped." in command(
+        project, project.keys["model__name"], *files, code=130, before=partial(interrupt_in, *place)
+    )
