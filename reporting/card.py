@@ -85,6 +85,7 @@ def _scores(run: Run, step: int) -> list[str]:
     if not rows:
         return []
     note = "In brackets are 95% intervals over the evaluation rows. They do not cover another training seed."
+    note += " A score that is the same on every resample of the rows has none."
     if run.config.checkpoint.dtype:
         note += f" The scores are from before the weights were rounded to {run.config.checkpoint.dtype}."
     return ["## Scores", _table(["set", "rows", "metric", "before training", "this model"], rows), note]
