@@ -140,6 +140,7 @@ def run_script(argv, before=None):
     if before:
         before()
     sys.argv = argv
+    sys.path.insert(0, os.path.dirname(os.path.abspath(argv[0])))
     runpy.run_path(argv[0], run_name="__main__")
 
 

@@ -3,7 +3,6 @@
 import importlib
 import json
 import re
-import runpy
 import shutil
 import sys
 
@@ -11,7 +10,7 @@ import faults
 import plain
 import pytest
 import torch
-from harness import ROOT, Job, Results, write_blocks
+from harness import ROOT, Job, Results, run_script, write_blocks
 
 import train
 from eval_loop import evaluate
@@ -41,14 +40,8 @@ def edits_in_the_docs(number):
         yield tuple("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
 
 
-def run_their_script(flags):
-    sys.path.insert(0, ".")
-    sys.argv = ["train.py", *flags]
-    runpy.run_path("train.py", run_name="__main__")
-
-
 def run(project, name="run", processes=1, code=0, **keys):
-    job = Job(project.folder, processes, run_their_script, project.flags(name, **keys)).wait()
+    job = Job(project.folder, processes, run_script, ["train.py", *project.flags(name, **keys)]).wait()
     assert job.code == code, job.output
     return Results(project.folder / name, job.output)
 

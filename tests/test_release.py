@@ -4,7 +4,6 @@ import importlib
 import inspect
 import json
 import re
-import runpy
 import shutil
 import sys
 from functools import reduce
@@ -14,7 +13,7 @@ import plain
 import pytest
 import torch
 from accelerate import Accelerator
-from harness import ROOT, Job, Launch, Results, write_blocks
+from harness import ROOT, Job, Launch, Results, run_script, write_blocks
 from scipy import stats
 from test_configs_on_a_card import use_case
 from test_saved_models import MODELS, rows_for
@@ -89,12 +88,8 @@ def test_the_stream_on_the_data_page(project):
     write_blocks(EXAMPLES, project.folder)
     (project.folder / "configs").mkdir()
     (project.folder / "configs/causal_lm.yaml").write_text(project.config().to_yaml())
-    assert Job(project.folder, 1, run_script, "stream.py").wait().code == 0
+    assert Job(project.folder, 1, run_script, ["stream.py"]).wait().code == 0
     assert len(Results(project.folder / "runs/stream").losses()) == 2
-
-
-def run_script(name):
-    runpy.run_path(name)
 
 
 def test_tasks_that_use_the_packed_layout_themselves(project):
