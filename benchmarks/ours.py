@@ -69,6 +69,7 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
                     sampled += step.targets
                 losses.append(train_step(accelerator, objective, optimizer, step, config.train.lr, config)[0])
         result |= {"losses": [], "sampled": sampled} if task.rolls_out else {"losses": losses}
+        del objective  # If DDP's wrapper outlived end_training, the exit could hang.
     else:
         counts = count_operations(model, getattr(task.runner, "head", None)) if on_cpu else []
         with tempfile.TemporaryDirectory() as folder:
