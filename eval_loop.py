@@ -1,151 +1,197 @@
 """Evaluation that counts every row once, in flat memory, with the same result on any number of processes.
 
-`task.score` reduces each batch to a small record per row, gather.py brings the records together in order, and the
-metrics sum them.
+Rows come a window at a time. Each rank scores its share, and reduces every batch to a few numbers for each example.
+Only those are gathered. Metrics are sums, so a window is forgotten once it is counted.
 """
 
+import json
 import math
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
+from tqdm import tqdm
+from transformers import PreTrainedModel
 
-from console import progress_bar, say
-from gather import failing_together, reduce_rows
-from loading.batches import chunks, load_batches
-from loading.examples import Batch, Example
-from loading.rows import digest
-from loading.sets import ExampleSet
-from loading.workers import Workers
-from metrics.results import EvalResult
-from metrics.scoreboard import Scoreboard, ScoreError
-from modeling.scores import Scores
-from running.memory import FitsInMemory
-from running.modes import evaluating
-from running.stopping import unless_stopped
-from running.survey import run_on_examples
-from running.windows import FewRows, my_places, plan_rows, to_record
-from saving.files import json_lines
-from tasks.base import Task
+from metrics import BUILT_IN
+from plainloop.batch import Batch, Example, Reduction
+from plainloop.console import advance, progress_bar
+from plainloop.data.sets import ExampleSet
+from plainloop.data.workers import Workers
+from plainloop.evaluation.catalog import SetMetrics
+from plainloop.evaluation.map_examples import map_examples
+from plainloop.evaluation.plan import EncodedRow, plan_rows, rank_indices, windows
+from plainloop.evaluation.records import add_texts, to_records
+from plainloop.evaluation.results import EvalResult
+from plainloop.evaluation.scoreboard import Scoreboard
+from plainloop.evaluation.trial import FewRows
+from plainloop.gather import distributed_concat, distributed_concat_with_sizes, failing_together, to_plain
+from plainloop.hardware.budgets import Budgets
+from plainloop.hardware.memory import Halving
+from plainloop.hardware.modes import evaluation_mode
+from plainloop.hardware.parallel import Parallel, Replicated
+from plainloop.hardware.signals import StopSignal
+from plainloop.models.lora import without_lora_wrapper
+from plainloop.rng import seed_everything
+from plainloop.scores import Result
+from plainloop.startup.data import metrics_of_sets
+from plainloop.startup.model import prepare
+from plainloop.storage.files import json_lines
+from plainloop.tasks.base import Task
 
-WINDOW_ROWS = 2048
-JUDGED_AT_ONCE = 256  # The most records that a batched metric gets in one call.
-
-
-class BatchScorer(FitsInMemory):
-    def reduce(self, batch: Batch) -> list[dict[str, Any]]:
-        """All that leaves the device: a few numbers for each example, and its text."""
-        scores = self.task.score(self.model, batch)
-        scores.check(len(batch.examples), training=False)
-        results = scores.by_example()
-        if batch.examples[0].new_tokens:
-            for result, text in zip(results, self._generate(batch, scores), strict=True):
-                result |= text
-        return results
-
-    def _generate(self, batch: Batch, scores: Scores) -> list[dict[str, Any]]:
-        texts = []
-        for samples in self.task.generate_samples(self.model, batch, scores, self.task.config.eval.generate.samples):
-            first = samples[0]
-            text = {"prediction": first.text, "cut_off": first.cut_off, "thought": first.thought}
-            if len(samples) > 1:
-                text["samples"] = [sample.text for sample in samples]
-            texts.append(text)
-        return texts
+__all__ = ["Evaluator", "distributed_concat", "distributed_concat_with_sizes", "evaluate"]
 
 
 def evaluate(
     accelerator: Accelerator,
-    model: Any,
+    model: PreTrainedModel,
     task: Task,
-    data: ExampleSet | FewRows,
+    data: ExampleSet,
     predictions: Path | None = None,
     generate: bool = True,
-    workers: Workers | None = None,
 ) -> EvalResult:
-    """Score one set. Every rank must call this, and all get the same result or error. The model is left as it was.
+    """Score one set, from any loop. Every rank must call this, and all get the same result or error.
 
     `predictions` names a file that gets a line per row. With `generate=False`, metrics on text are skipped.
-    Several evaluations can share `workers`; otherwise each starts its own.
     """
-    started = time.perf_counter()
-    is_main = accelerator.is_main_process
     model = accelerator.unwrap_model(model)  # DDP's wrapper would wait for ranks that have no batch.
-    scorer = BatchScorer(model, task, accelerator.device)
-    scoreboard = Scoreboard(task.config, data.name)  # Every rank plans by it, and the main one counts rows in it.
-    total = None if data.source.streamed else data.summary.examples
-    with_batched = not (isinstance(data, FewRows) and task.config.eval.on_start)  # Step 0 will try those.
-    result, rows = None, ""
-    with (
-        evaluating(accelerator, model, task),
-        nullcontext(workers) if workers else closing(Workers(task, accelerator.device)) as loader,
-        failing_together(accelerator),
-        json_lines(predictions if is_main else None) as write,
-        progress_bar(f"Evaluating {data.name}", total, "row", leave=False, delay=1) as bar,
-    ):
-        task.before_scoring(model, data, partial(run_on_examples, accelerator, task, loader))
-        by_row = score_rows(
-            accelerator, scorer, chain.from_iterable(plan_rows(data, task, scoreboard, generate)), loader, bar
+    metrics = metrics_of_sets(task, {data.name: data}, BUILT_IN)
+    budgets = prepare(accelerator, task, model)
+    parallel = Replicated(accelerator, model)
+    with closing(Evaluator(accelerator, task, metrics, budgets, parallel, StopSignal(accelerator))) as evaluator:
+        return evaluator.evaluate(model, data, predictions, generate)
+
+
+class Evaluator:
+    """Holds what all of a run's evaluations share."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        task: Task,
+        metrics: dict[str, SetMetrics],
+        budgets: Budgets,
+        parallel: Parallel,
+        stop: StopSignal,
+    ) -> None:
+        self.accelerator = accelerator
+        self.task = task
+        self.metrics = metrics
+        self.budgets = budgets
+        self.parallel = parallel
+        self.stop = stop
+        self.workers = Workers(task.collate, accelerator.device, task.config.data.workers)
+        self.halving = Halving(
+            task.collate, accelerator.device, "Lower model.max_length or eval.generate.max_new_tokens."
         )
-        for some in chunks(by_row, min(JUDGED_AT_ONCE, task.rows_at_once)):
-            if is_main:
-                records = [to_record(examples, results, task) for examples, results in some]
-                places = [examples[-1].where for examples, _ in some]
-                for line in unless_stopped(scoreboard.add_all, records, places, with_batched):
-                    write(line)
-                    rows = digest([rows, line.get("hash", "")])
-        if is_main:
-            result = replace(unless_stopped(scoreboard.result), rows=rows)
 
-    [shared] = broadcast_object_list([result])
-    return replace(shared, seconds=time.perf_counter() - started, lost=dict(data.summary.lost))
+    def evaluate(
+        self, model: PreTrainedModel, data: ExampleSet | FewRows, predictions: Path | None = None, generate: bool = True
+    ) -> EvalResult:
+        """The loop. The model is left as it was."""
+        accelerator, task, metrics = self.accelerator, self.task, self.metrics[data.name]
+        is_main = accelerator.is_main_process
+        started = time.perf_counter()
+        scoreboard = Scoreboard(metrics, data.skipped if isinstance(data, FewRows) else ())
+        total = None if data.source.streamed else data.summary.examples
+        with (
+            self.evaluating(model),
+            failing_together(accelerator),
+            json_lines(predictions if is_main else None) as write,
+            progress_bar(f"Evaluating {data.name}", total, "row", leave=False, delay=1) as bar,
+        ):
+            if hasattr(task, "before_scoring"):
+                task.before_scoring(model, data, partial(map_examples, accelerator, partial(self.run_share, model)))
 
+            for rows in windows(accelerator, task, plan_rows(data, task, metrics, generate)):
+                results = self.score_rows(model, rows, metrics.reductions, bar)
+                if is_main:
+                    records = to_records(task, rows, results, with_bytes="bits_per_byte" in metrics.by_key)
+                    for line in self.stop.interruptible(scoreboard.add, records):  # The metrics' sums grow here.
+                        write(line)
+            result = self.stop.interruptible(scoreboard.result) if is_main else None
 
-def score_rows(
-    accelerator: Accelerator, scorer: BatchScorer, examples: Iterable[Example], workers: Workers, bar: Any = None
-) -> Iterator[tuple[list[Example], list[dict[str, Any]]]]:
-    """Each row's examples and their results, in order, on every rank. A long text is several examples."""
-    task = scorer.task
+        [shared] = broadcast_object_list([result])
+        return replace(shared, seconds=time.perf_counter() - started, lost=dict(data.summary.lost))
 
-    def reduce(batch: Batch) -> list[dict[str, Any]]:
-        results = scorer(batch)
-        if bar is not None:
-            bar.update(min(len(results) * accelerator.num_processes, (bar.total or math.inf) - bar.n))
+    def score_rows(
+        self, model: PreTrainedModel, rows: list[EncodedRow], reductions: dict[str, Reduction], bar: tqdm | None = None
+    ) -> list[Result]:
+        """A result for each example of a window, in order, on every rank."""
+        examples = [example for row in rows for example in row]
+        # NaN spreads within a batch, so such a batch is halved until the rows at fault stand alone.
+        mine = self.run_share(model, partial(self.reduce, model, reductions), examples, has_finite_loss, bar)
+        return gather_results(self.accelerator, mine, len(examples))
+
+    def run_share(
+        self,
+        model: PreTrainedModel,
+        function: Callable[[Batch], list[Any]],
+        examples: list[Example],
+        is_sound: Callable[[Any], bool] | None = None,
+        bar: tqdm | None = None,
+    ) -> dict[int, Any]:
+        """Run this rank's batches, without talking to the others. Returns each result by its example's index."""
+        accelerator = self.accelerator
+        mine: dict[int, Any] = {}
+        with failing_together(accelerator):
+            shares_prefixes = self.task.runner_for(model).shares_prefixes
+            plan = rank_indices(accelerator, examples, self.task.config.eval, self.budgets, shares_prefixes)
+            batches = self.workers.batches([examples[index] for index in indices] for indices in plan)
+            for indices, batch in zip(plan, batches, strict=True):
+                results = self.stop.interruptible(self.halving.run, function, batch, is_sound)
+                mine.update(zip(indices, results, strict=True))
+                advance(bar, len(indices) * accelerator.num_processes)
+        return mine
+
+    def reduce(self, model: PreTrainedModel, reductions: dict[str, Reduction], batch: Batch) -> list[Result]:
+        """Score a batch, and keep only a few numbers for each example, and its text. Logits never leave the device."""
+        batch = replace(batch, measured=without_lora_wrapper(model), reductions=reductions)
+        scores = self.task.score(model, batch)
+        scores.check(len(batch.examples), training=False)
+        results = scores.by_example()
+        if batch.examples[0].new_tokens:
+            add_texts(self.task, model, batch, scores, results)
         return results
 
-    scored = reduce_rows(
-        accelerator,
-        examples,
-        reduce,
-        cost=lambda example: example.cost,
-        window=min(WINDOW_ROWS, task.rows_at_once * accelerator.num_processes),
-        plan=partial(my_places, accelerator, task),
-        load=partial(load_batches, accelerator, task, workers=workers),
-    )
-    for _, group in groupby(scored, key=lambda pair: pair[0].index):
-        pairs = list(group)
-        yield [example for example, _ in pairs], [result for _, result in pairs]
+    @contextmanager
+    def evaluating(self, model: PreTrainedModel) -> Iterator[None]:
+        """Every rank has the whole weights, and may run any number of batches."""
+        config = self.task.config
+        with self.parallel.gathered(), evaluation_mode(self.accelerator, model, config):
+            self.task.runner_for(model)  # A model that is new to the task is checked now.
+            seed_everything(config.seed, 0, self.accelerator.process_index)  # Every evaluation draws alike.
+            yield
+
+    def close(self) -> None:
+        self.workers.close()
 
 
-def try_metrics(
-    accelerator: Accelerator, model: Any, task: Task, data: ExampleSet, workers: Workers | None = None
-) -> None:
-    """Run every metric on a few rows, so that a mistake in one shows before step 1."""
-    scoreboard = Scoreboard(task.config, data.name)
-    usual = {name.rpartition(".")[2] for name in task.usual_metrics if name.startswith("recipes.")}
-    if task.config.eval.on_start and scoreboard.users_own <= usual:
-        return
-    try:
-        result = evaluate(accelerator, model, task, FewRows(data, scoreboard), workers=workers)
-    except ScoreError:  # AUROC, say, may just need more rows. The whole set decides.
-        result = evaluate(accelerator, model, task, data, workers=workers)
-    unscored = [name for name in result.readers if name not in result.scores]
-    if unscored and not (data.summary.prompts or data.source.streamed):
-        say(f"Note: {', '.join(unscored)} reads record.prediction, which the rows of '{data.name}' never get.")
+def gather_results(accelerator: Accelerator, mine: dict[int, Result], expected: int) -> list[Result]:
+    """Every rank's results, by index. They differ in size, so they travel as bytes, beside a tensor of their sizes."""
+    texts = [json.dumps(result, default=to_plain).encode() for result in mine.values()]
+    values = torch.from_numpy(np.frombuffer(bytearray().join(texts), np.uint8))
+    sizes = torch.tensor([len(text) for text in texts], dtype=torch.long)
+    indices = torch.tensor(list(mine), dtype=torch.long)
+
+    # Both pad to the longest rank's length, call accelerator.gather_for_metrics, and trim the padding again.
+    all_values, all_sizes = distributed_concat_with_sizes(accelerator, values, sizes)
+    all_indices = distributed_concat(accelerator, indices).tolist()
+    if sorted(all_indices) != list(range(expected)):
+        raise RuntimeError("Not every row came back exactly once. Do all ranks read the same rows in the same order?")
+
+    pieces = np.split(all_values.cpu().numpy(), all_sizes.cumsum(0).tolist()[:-1])
+    by_index = dict(zip(all_indices, pieces, strict=True))
+    return [json.loads(by_index[index].tobytes()) for index in range(expected)]
+
+
+def has_finite_loss(result: Result) -> bool:
+    return math.isfinite(result["loss"])

@@ -1,10 +1,10 @@
 """Chat fine-tuning in one file: accelerate launch minimal.py MODEL TRAIN.jsonl EVAL.jsonl OUTPUT
 
 Each row has a prompt and a completion. The scores and the training are the same on any number of processes.
-Of plainloop this needs gather.py alone. train.py is the same loop, and adds:
-- options: config.py
-- packing, and logits a chunk at a time: modeling/packing.py and modeling/head.py
-- resuming: `folder.resume` and `folder.save` in its `run_steps`
+Of plainloop this needs plainloop/gather.py alone. train.py is the same loop, and adds:
+- options: plainloop/config.py
+- packing, and logits a chunk at a time: packing.py and head.py in plainloop/runners
+- resuming: `checkpoints.resume` and `checkpoints.save` in its `run_steps`
 """
 
 import json
@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gather import cut_by_cost, distributed_concat, reduce_rows
+from plainloop.gather import cut_by_cost, distributed_concat, reduce_rows
 
 EPOCHS = 1
 BATCH_SIZE = 32  # Rows in a step, over all processes together.

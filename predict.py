@@ -9,48 +9,79 @@ Any config key may follow, such as --eval.generate.max_new_tokens 200. --overwri
 
 import sys
 from contextlib import closing
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
+from transformers import PreTrainedModel
 
-from console import outlive_the_terminal, progress_bar, say
-from errors import UserError, exit_on_error
-from gather import failing_together
-from loading.batches import chunks
-from loading.workers import Workers
-from predicting.answers import Questions, answer, rows_at_once
-from predicting.output import Output
-from predicting.settings import load_for_predicting, load_trained_model
-from predicting.typed import answer_typed
-from running.modes import evaluating
-from running.processes import accelerator_options, settle_in
+from eval_loop import Evaluator
+from plainloop.console import ignore_broken_pipe, progress_bar, say
+from plainloop.data.batching import chunks
+from plainloop.errors import UserError, exit_on_error
+from plainloop.gather import failing_together
+from plainloop.hardware.parallel import Replicated
+from plainloop.hardware.processes import accelerator_options, configure_process
+from plainloop.hardware.signals import StopSignal
+from plainloop.prediction.answers import Questions, answer, load_trained_task, rows_at_once
+from plainloop.prediction.output import Output
+from plainloop.prediction.settings import check_trained, config_for_predicting
+from plainloop.prediction.typed import answer_typed
+from plainloop.startup.model import load_model, prepare
+from plainloop.tasks.base import Task
 
 
-def predict(accelerator: Accelerator, task: Any, path: Path, overwrite: bool = False, model: Any = None) -> None:
-    """Answer each row of the config's one evaluation source, a window at a time. Every rank must call this."""
-    questions = Questions(task)
-    output = Output(path, questions, overwrite)
-    with closing(output), closing(Workers(task, accelerator.device)) as workers:
-        model = load_trained_model(accelerator, task) if model is None else model
-        with failing_together(accelerator):
-            done = output.open() if accelerator.is_main_process else 0
-        [done] = broadcast_object_list([done])
-        with (
-            evaluating(accelerator, model, task),
-            progress_bar("Predicting", questions.count, "row", initial=done) as bar,
-        ):
-            for rows in chunks(islice(questions, done, None), rows_at_once(accelerator, task)):
-                answers = answer(accelerator, model, task, rows, workers, bar)
-                with failing_together(accelerator):
-                    if accelerator.is_main_process:
-                        output.append(rows, answers)
-                done += len(rows)
-                bar.update(done - bar.n)
-        if accelerator.is_main_process:
-            say(output.finish())
+def load_evaluator(accelerator: Accelerator, task: Task) -> tuple[PreTrainedModel, Evaluator]:
+    """Answers are made by evaluation's own path, with no metrics."""
+    model, _ = load_model(accelerator, task)
+    budgets = prepare(accelerator, task, model)
+    check_trained(task, model)
+    return model, Evaluator(accelerator, task, {}, budgets, Replicated(accelerator, model), StopSignal(accelerator))
+
+
+def label_file(evaluator: Evaluator, model: PreTrainedModel, questions: Questions, output: Output) -> None:
+    """Answer each row, a window at a time. Every rank must call this."""
+    accelerator, task = evaluator.accelerator, evaluator.task
+    with failing_together(accelerator):
+        done = output.open() if accelerator.is_main_process else 0
+    [done] = broadcast_object_list([done])
+    with evaluator.evaluating(model), progress_bar("Predicting", questions.count, "row", initial=done) as bar:
+        score_rows = partial(evaluator.score_rows, model, reductions={}, bar=bar)
+        for window in chunks(islice(questions, done, None), rows_at_once(accelerator, task)):
+            answers = answer(task, window, score_rows)
+            with failing_together(accelerator):
+                if accelerator.is_main_process:
+                    output.append(window, answers)
+            done += len(window)
+            bar.update(done - bar.n)
+    if accelerator.is_main_process:
+        say(output.finish())
+
+
+def predict(names: list[str], flags: list[str]) -> None:
+    if len(names) not in (1, 3):
+        raise UserError(f"Give MODEL INPUT OUTPUT, or MODEL alone, before any flags.\n\n{__doc__}")
+    name, *files = names
+    config, overwrite = config_for_predicting(name, files[0] if files else None, flags)
+    accelerator = Accelerator(**accelerator_options(config.precision))
+    configure_process(accelerator, config)
+    if files:
+        questions = Questions(config)
+        task = questions.load_task(config)
+        output = Output(Path(files[1]).expanduser(), task, questions, loop=__name__, overwrite=overwrite)
+        model, evaluator = load_evaluator(accelerator, task)
+        with closing(output), closing(evaluator):
+            label_file(evaluator, model, questions, output)
+    else:
+        if accelerator.num_processes > 1:
+            raise UserError("To answer what is typed, start one process: python predict.py MODEL")
+        task = load_trained_task(config)
+        model, evaluator = load_evaluator(accelerator, task)
+        with evaluator.evaluating(model):
+            answer_typed(task, partial(evaluator.score_rows, model, reductions={}))
+    accelerator.end_training()
 
 
 def main(arguments: list[str]) -> int:
@@ -58,27 +89,13 @@ def main(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(__doc__)
         return 0
-    with outlive_the_terminal(), exit_on_error():
+    with ignore_broken_pipe(), exit_on_error():
         try:
-            _carry_out(names, flags=arguments[len(names) :])
+            predict(names, flags=arguments[len(names) :])
         except KeyboardInterrupt:
-            say("\nStopped." + " The same command goes on." * (len(names) == 3))
+            say("\nStopped. The same command goes on." if len(names) == 3 else "\nStopped.")
             return 130
     return 0
-
-
-def _carry_out(names: list[str], flags: list[str]) -> None:
-    if len(names) not in (1, 3):
-        raise UserError(f"Give MODEL INPUT OUTPUT, or MODEL alone, before any flags.\n\n{__doc__}")
-    name, *files = names
-    task, overwrite = load_for_predicting(name, files[0] if files else None, flags)
-    accelerator = Accelerator(**accelerator_options(task.config.precision))
-    settle_in(accelerator, task.config.threads, task.config.fast_cpu_matmul)
-    if files:
-        predict(accelerator, task, Path(files[1]).expanduser(), overwrite)
-    else:
-        answer_typed(accelerator, task)
-    accelerator.end_training()
 
 
 if __name__ == "__main__":

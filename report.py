@@ -9,28 +9,29 @@ import argparse
 import sys
 from pathlib import Path
 
-from errors import UserError, exit_on_error
-from reporting.page import summarize, write_report
-from reporting.ranking import rank_runs
-from reporting.rescore import rescore
-from reporting.runs import Run
-from reporting.verdict import study_run
+from metrics import BUILT_IN
+from plainloop.errors import UserError, exit_on_error
+from plainloop.reports.page import report_on, summarize, write_report
+from plainloop.reports.ranking import rank_runs
+from plainloop.reports.rescore import rescore
+from plainloop.reports.runs import Run
 
 
 def report(paths: list[Path], metrics: list[str], group_by: list[str], by: str | None = None) -> str:
     """Write the page and its JSON, and return the verdict as text."""
-    runs = [Run(path) for path in paths]
-    if by and len(runs) == 1:
-        raise UserError("--by ranks several runs. One run is judged by its checkpoint.best.")
-    if metrics or group_by:
-        if len(runs) > 1:
-            raise UserError("Rescore each run alone, then compare their rescored folders.")
-        runs = [Run(rescore(runs[0], metrics, group_by))]
+    runs = [Run(path, BUILT_IN) for path in paths]
     if len(runs) == 1:
-        findings, page = study_run(runs[0]), runs[0].path / "report.html"
-    else:
-        more = f"-and-{len(runs) - 2}-more" if len(runs) > 2 else ""
-        findings, page = rank_runs(runs, by), runs[-1].path / f"compared-with-{runs[0].path.name}{more}.html"
+        if by:
+            raise UserError("--by ranks several runs. One run is judged by its checkpoint.best.")
+        if metrics or group_by:
+            return report_on(Run(rescore(runs[0], metrics, group_by), BUILT_IN))
+        return report_on(runs[0])
+
+    if metrics or group_by:
+        raise UserError("Rescore each run alone, then compare their rescored folders.")
+    more = f"-and-{len(runs) - 2}-more" if len(runs) > 2 else ""
+    page = runs[-1].path / f"compared-with-{runs[0].path.name}{more}.html"
+    findings = rank_runs(runs, by)
     write_report(runs, findings, page)
     return f"{summarize(findings)}\nReport: {page}"
 

@@ -7,47 +7,218 @@ import gc
 import math
 import sys
 from contextlib import closing, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
-from arguments import parse_arguments
-from config import Config
-from console import outlive_the_terminal, progress_bar
-from errors import exit_on_error
-from eval_loop import evaluate, try_metrics
-from loading.batches import Step, count_steps, load_steps
-from loading.checks import check_options, check_sets, describe, find_best_key
-from loading.examples import Batch
-from loading.sets import ExampleSet, load_sets
-from loading.sources import PythonRows
-from loading.workers import Workers
-from modeling.quantized import check_quantization
-from reporting.card import write_cards
-from running import non_finite
-from running.compiling import compile_layers
-from running.memory import explain_out_of_memory
-from running.memory_trial import fit_train_budget
-from running.meter import Meter
-from running.model_loading import load_model
-from running.modes import preparing, seed_everything
-from running.optimizer import learning_rate, make_optimizer, set_rates
-from running.parallel import Parallel, parallel_of, parallelize
-from running.processes import accelerator_options, settle_in
-from running.progress import StepSums, evaluation_due, is_due, out_of_patience
-from running.rollouts import roll_out
-from running.step_loss import cache_gradients, replay
-from running.stopping import Stopped, StopSignal
-from saving.checkpoints import State
-from saving.identity import describe_run
-from saving.run_folder import RunFolder
-from saving.trackers import check_trackers
-from tasks import Task, load_task
+from eval_loop import Evaluator
+from metrics import BUILT_IN
+from plainloop.arguments import parse_arguments
+from plainloop.batch import Batch
+from plainloop.config import Config, Given
+from plainloop.console import ignore_broken_pipe, progress_bar
+from plainloop.data.python_rows import PythonRows
+from plainloop.data.sets import ExampleSet
+from plainloop.errors import exit_on_error
+from plainloop.evaluation.results import check_finite_loss
+from plainloop.evaluation.trial import try_metrics
+from plainloop.hardware.parallel import Parallel, parallelize
+from plainloop.hardware.processes import accelerator_options, configure_process
+from plainloop.hardware.signals import Stopped, StopSignal
+from plainloop.notebook.fit import FitResult, begin_fit, end_fit, fitting
+from plainloop.reports.model_card import write_cards
+from plainloop.rng import seed_everything
+from plainloop.startup.data import RunData, load_data
+from plainloop.startup.model import load_model, prepare
+from plainloop.storage.checkpoints import Checkpoints
+from plainloop.storage.run_folder import Outcome, RunFolder, run_config
+from plainloop.tasks import Task, load_task
+from plainloop.training.compiling import compile_layers
+from plainloop.training.failures import check_finite, explaining_failures
+from plainloop.training.memory_trial import fit_train_budget
+from plainloop.training.meter import Meter
+from plainloop.training.optimizer import learning_rate, make_optimizer, note_peak_rates, set_rates
+from plainloop.training.progress import evaluation_due, is_due
+from plainloop.training.step_loss import cache_gradients, replay
+from plainloop.training.steps import Step, load_steps, roll_out
+from plainloop.training.sums import StepResult, StepSums
 
-if TYPE_CHECKING:
-    from fitting.fit import Result
+DEMO = Path(__file__).parent / "configs" / "causal_lm.yaml"
+
+
+def run(accelerator: Accelerator, config: Config, given: Given, check_only: bool, overwrite: bool) -> Outcome:
+    """Set a run up, then train or resume it. `given` holds any rows, model or metrics that were passed from Python."""
+    task = load_task(run_config(accelerator, config, given, overwrite))
+    data = load_data(task, BUILT_IN)  # Reads, checks and tokenizes. Most mistakes show here, before the model loads.
+    folder = RunFolder(accelerator, task, data, BUILT_IN, loop=__name__, overwrite=overwrite)
+    if folder.is_finished() or check_only:
+        return Outcome(task)
+
+    with folder:
+        model, stored_weights = load_model(accelerator, task)
+        budgets = prepare(accelerator, task, model)  # Checks the fast paths. A recipe loads its teacher here.
+        parallel = parallelize(accelerator, model, stored_weights, task.config)  # DDP or FSDP2.
+        evaluator = Evaluator(accelerator, task, data.metrics, budgets, parallel, StopSignal(accelerator))
+        with closing(evaluator):
+            for name, eval_set in data.eval_sets.items():
+                try_metrics(partial(evaluator.evaluate, model), task, eval_set, data.metrics[name])
+            if data.train is None:
+                progress = Checkpoints(folder, task, {"model": model}, parallel).resume()
+                evaluate_sets(evaluator, model, data, folder, step=0, generate=True)
+                folder.finish(progress)
+                return Outcome(task, model)
+            exit_code = run_steps(accelerator, task, data, data.train, parallel, evaluator, folder)
+        if folder.writes and not exit_code:
+            write_cards(folder.path, BUILT_IN, given)
+    gc.collect()  # If DDP's wrapper outlived end_training, the exit could hang.
+    return Outcome(task, model, exit_code)
+
+
+def run_steps(
+    accelerator: Accelerator,
+    task: Task,
+    data: RunData,
+    train_set: ExampleSet,
+    parallel: Parallel,
+    evaluator: Evaluator,
+    folder: RunFolder,
+) -> int:
+    """The loop. Returns the exit code."""
+    config, model, total_steps = data.config, parallel.model, data.total_steps
+    objective = Objective(model, task)
+    budget = fit_train_budget(accelerator, task, objective, train_set, parallel, evaluator.budgets.train)
+    optimizer = make_optimizer(model, config.train)
+    note_peak_rates(optimizer, model, task.peak_lr_of)
+    synced_objective, optimizer = parallel.wrap(objective, optimizer)
+
+    # What a checkpoint holds. Add anything that has state_dict and load_state_dict.
+    state = {"model": model, "optimizer": optimizer, "task": task}
+    checkpoints = Checkpoints(folder, task, state, parallel)
+    progress = checkpoints.resume()
+    meter = Meter(accelerator, model)
+
+    with (
+        evaluator.stop as stop,
+        closing(load_steps(accelerator, task, train_set, progress.step, budget)) as steps,
+        checkpoints.saving_on_error(),
+        progress_bar("Training", total_steps, "step", initial=progress.step) as bar,
+    ):
+        while True:
+            # Evaluation comes first, so step 0 needs no code of its own.
+            is_evaluated, generate = evaluation_due(config.eval, progress.step, total_steps)
+            if is_evaluated and progress.evaluated_step < progress.step:
+                with suppress(Stopped):  # The evaluation is done again on resuming.
+                    scores = evaluate_sets(evaluator, model, data, folder, progress.step, generate)
+                    if progress.note_evaluation(scores, data.best):
+                        checkpoints.save_model(model, "best", progress.step)
+
+            signal = stop.received()
+            is_done = progress.step == total_steps or progress.is_out_of_patience(config.checkpoint.patience)
+            if is_done or signal or is_due(progress.step, config.checkpoint.every):
+                checkpoints.save(progress)
+            if signal:
+                return folder.stop(progress, signal)
+            if is_done:
+                checkpoints.save_final(model, progress.step)
+                folder.finish(progress)
+                return 0
+
+            meter.start()
+            step = next(steps)
+            checkpoints.step_begins()
+            if hasattr(task, "rollout"):  # The model writes this step's examples.
+                step = roll_out(accelerator, task, parallel, step, budget)
+            sample_figures = folder.log_samples(step)
+            lr = learning_rate(config.train, step.number, total_steps)
+            with explaining_failures(accelerator, task, objective, parallel, step, budget):
+                if hasattr(task, "step_loss"):  # The loss spans the step, so all of it gets a first pass.
+                    step = cache_gradients(accelerator, task, parallel, step)
+                result = train_step(accelerator, synced_objective, optimizer, step, lr, config, checkpoints)
+            progress.step = step.number
+            checkpoints.step_is_done(progress)
+
+            logged = {"loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
+            folder.log_step(step.number, logged | meter.read(step, result) | sample_figures, result.terms)
+            bar.set_postfix(loss=f"{result.loss:.4f}", refresh=False)
+            bar.update()
+
+
+def train_step(
+    accelerator: Accelerator,
+    objective: nn.Module,
+    optimizer: Optimizer,
+    step: Step,
+    lr: float,
+    config: Config,
+    checkpoints: Checkpoints,
+) -> StepResult:
+    """One update."""
+    if not step.batches:  # The task skipped every example.
+        return StepResult()
+    seed_everything(config.seed, step.number, accelerator.process_index)
+    # Dividing by the whole step's targets makes the gradient the same however the rows are split.
+    # DDP averages over ranks, so we multiply by their number. `weight` is 0 on a rank with no row.
+    scale = step.weight * accelerator.num_processes / step.targets
+    sums = StepSums()
+    for batch in step.batches:
+        is_last = batch is step.batches[-1]
+        with nullcontext() if is_last else accelerator.no_sync(objective):  # The ranks sync once a step.
+            total = objective(batch.to(accelerator.device), sums)
+            accelerator.backward(total * scale)
+
+    grad_norm = accelerator.clip_grad_norm_(objective.parameters(), config.train.max_grad_norm or math.inf)
+    result = sums.result(accelerator, step, grad_norm)
+    check_finite(accelerator, result.loss, result.grad_norm)
+    checkpoints.weights_are_changing()  # An error from here on must not save them.
+    set_rates(optimizer, lr, config.train)
+    optimizer.step()
+    optimizer.zero_grad()
+    return result
+
+
+class Objective(nn.Module):
+    """The model and its loss as one module, so that DDP and autocast cover both."""
+
+    def __init__(self, model: PreTrainedModel, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+        if task.config.train.compile:
+            compile_layers(model)
+
+    def forward(self, batch: Batch, sums: StepSums | None = None) -> Tensor:
+        """The sum to minimize."""
+        if hasattr(self.task, "step_loss"):
+            scores = replay(self.task, self.model, batch)
+        else:
+            scores = self.task.score(self.model, batch)  # The loss is made here. Change it here, or in the task.
+        scores.check(len(batch.examples), training=True)
+        if sums:
+            sums.add(scores, batch)
+        return scores.objective
+
+
+def evaluate_sets(
+    evaluator: Evaluator, model: PreTrainedModel, data: RunData, folder: RunFolder, step: int, generate: bool
+) -> dict[str, float]:
+    """Evaluate and log every set. Returns all scores under their flat names, such as eval_dolly_loss."""
+    scores: dict[str, float] = {}
+    for name, eval_set in data.eval_sets.items():
+        result = evaluator.evaluate(model, eval_set, folder.predictions_file(name, step), generate)
+        folder.log_evaluation(step, result)
+        check_finite_loss(result, step)
+        scores |= result.flat()
+    return scores
+
+
+def start_processes(config: Config) -> Accelerator:
+    accelerator = Accelerator(**accelerator_options(config.precision))
+    configure_process(accelerator, config)
+    return accelerator
 
 
 def train(
@@ -59,217 +230,31 @@ def train(
 ) -> int:
     """Carry out a run, or resume it. Returns the exit code. Rows given here are streamed in place of the config's."""
     accelerator = start_processes(config)
-    exit_code, *_ = run(accelerator, config, train_rows, eval_rows, check_only, overwrite)
+    outcome = run(accelerator, config, Given(train_rows, eval_rows or {}), check_only, overwrite)
     accelerator.end_training()
-    return exit_code
+    return outcome.exit_code
 
 
 def fit(
-    config: Any,
+    config: Config | dict[str, Any] | str | Path,
     train_rows: Any = None,
     eval_rows: Any = None,
-    model: Any = None,
+    model: PreTrainedModel | None = None,
     tokenizer: Any = None,
     overwrite: bool = False,
-) -> "Result":
+) -> FitResult:
     """The same run, for Python and Jupyter: it takes objects, and returns the trained model. See docs/python.md."""
-    from fitting.fit import fit_with  # Slow to import, and a command has no use for it.
-
-    return fit_with(start_processes, run, config, train_rows, eval_rows, model, tokenizer, overwrite)
-
-
-def run(
-    accelerator: Accelerator,
-    config: Config,
-    train_rows: PythonRows | None,
-    eval_rows: dict[str, PythonRows] | None,
-    check_only: bool,
-    overwrite: bool,
-) -> tuple[int, Any, Task]:
-    """Returns the exit code, the model if one was loaded, and the task."""
-    # All that can be found wrong without the model is found before it loads.
-    task = load_task(config)
-    check_options(task)
-    check_trackers(config.trackers)
-    train_set, eval_sets = load_sets(task, train_rows, eval_rows, afresh=overwrite)
-    check_sets(task, eval_sets)
-    check_quantization(config, trains=train_set is not None)
-    best = find_best_key(config, eval_sets)
-    total_steps = count_steps(config, train_set)
-    describe(task, train_set, eval_sets, total_steps)
-    folder = RunFolder(accelerator, task, describe_run(task, train_set, eval_sets, total_steps), overwrite)
-
-    exit_code, model = 0, None
-    if not (folder.is_finished() or check_only):
-        with closing(folder), closing(Workers(task, accelerator.device)) as workers:  # They serve every evaluation.
-            folder.lock_folder([*filter(None, [train_set]), *eval_sets.values()])
-            model, stored_weights = load_model(accelerator, task)
-            with preparing(accelerator, model, task):
-                task.prepare(model)  # The start-up checks. A recipe makes its teacher or its reference here.
-            parallel = parallelize(accelerator, model, task, stored_weights)
-            for data in eval_sets.values():
-                try_metrics(accelerator, model, task, data, workers)
-
-            if train_set is None:
-                progress = folder.resume({"model": model})
-                evaluate_sets(accelerator, model, folder, eval_sets, progress, generate=True, workers=workers)
-                folder.finish(progress)
-            else:
-                exit_code = run_steps(
-                    accelerator, model, folder, train_set, eval_sets, best, total_steps, workers, parallel
-                )
-                if folder.writes and not exit_code:
-                    write_cards(folder.path)
-    gc.collect()  # If DDP's wrapper outlived end_training, the exit could hang.
-    return exit_code, model, task
-
-
-def start_processes(config: Config) -> Accelerator:
-    accelerator = Accelerator(**accelerator_options(config.precision))
-    settle_in(accelerator, config.threads, config.fast_cpu_matmul)
-    return accelerator
-
-
-def run_steps(
-    accelerator: Accelerator,
-    model: Any,
-    folder: RunFolder,
-    train_set: ExampleSet,
-    eval_sets: dict[str, ExampleSet],
-    best: tuple[str, bool] | None,
-    total_steps: int,
-    workers: Workers | None = None,
-    parallel: Parallel | None = None,
-) -> int:
-    """`best` names the score that picks best/, and says whether higher is better."""
-    config, task = folder.config, folder.task
-    parallel = parallel or parallel_of(model)
-    best_name, higher_is_better = best or ("", False)
-    objective = Objective(model, task)
-    budget = fit_train_budget(accelerator, objective, train_set)
-    optimizer = make_optimizer(model, config.train)
-    objective, optimizer = parallel.wrap(accelerator, objective, optimizer)
-
-    # What a checkpoint holds. Add your own here: whatever has a state_dict and a load_state_dict.
-    state = {"model": model, "optimizer": optimizer, "task": task}
-    progress = folder.resume(state)
-    meter = Meter(accelerator, model)
-
-    with (
-        StopSignal(accelerator) as stop,
-        closing(load_steps(accelerator, task, train_set, progress.step, budget, task.rolls_out)) as steps,
-        folder.rescuing(state),
-        progress_bar("Training", total_steps, "step", initial=progress.step) as bar,
-    ):
-        while True:
-            # Evaluation comes first, so step 0 needs no code of its own.
-            due, generate = evaluation_due(config.eval, progress.step, total_steps)
-            if due and progress.evaluated_step < progress.step:
-                with suppress(Stopped):  # The evaluation is done again on resuming.
-                    scores = evaluate_sets(accelerator, model, folder, eval_sets, progress, generate, workers)
-                    if best_name in scores and progress.note_score(scores[best_name], higher_is_better):
-                        folder.save_model(model, "best", progress.step)
-
-            signal = stop.received()
-            done = progress.step == total_steps or out_of_patience(config.checkpoint, progress.evaluations_since_best)
-            if done or signal or is_due(progress.step, config.checkpoint.every):
-                folder.save(state, progress)
-            if done or signal:
-                return folder.wrap_up(model, progress, train_set, best, signal)
-
-            meter.start()
-            step = next(steps)
-            folder.begin_step()
-            if task.rolls_out:  # The task makes the step's examples now, as by having the model write them.
-                step = roll_out(accelerator, model, task, step, budget)
-                folder.note_samples(step)
-            lr = learning_rate(config.train, step.number, total_steps)
-            seed_everything(config.seed, step.number, accelerator.process_index)
-            with explain_out_of_memory(step.number, budget):
-                loss, grad_norm = train_step(accelerator, objective, optimizer, step, lr, config)
-            progress.step = step.number
-            logged = {"loss": loss, "lr": lr, "grad_norm": grad_norm} | meter.read(step)
-            folder.note_step(progress, logged, step.terms)
-            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            bar.update()
-
-
-def train_step(
-    accelerator: Accelerator, objective: Any, optimizer: Any, step: Step, lr: float, config: Config
-) -> tuple[float, float]:
-    """One update. Returns the mean loss over the step's targets on all ranks, and the gradient norm."""
-    if not step.batches:  # The task skipped every example.
-        return 0.0, 0.0
-    if step.examples and (inner := accelerator.unwrap_model(objective)).task.has_step_loss:
-        cache_gradients(accelerator, inner.model, inner.task, step)
-    # Dividing by the whole step's target count makes the gradient the same however the rows are split.
-    # DDP averages over ranks, and their count undoes that. `weight` is 1, or 0 on a rank that got no row.
-    scale = step.weight * accelerator.num_processes / step.targets
-    sums = StepSums()
-    for batch in step.batches:
-        is_last = batch is step.batches[-1]
-        with nullcontext() if is_last else accelerator.no_sync(objective):  # The ranks sync once a step.
-            total, _ = objective(batch.to(accelerator.device), sums)
-            accelerator.backward(total * scale)
-
-    norm = accelerator.clip_grad_norm_(objective.parameters(), config.train.max_grad_norm or math.inf)
-    loss, step.terms, grad_norm = sums.means(accelerator, step.weight, step.targets, norm)
-    may_overflow = accelerator.scaler is not None  # Under fp16, the scaler skips that update and lowers its scale.
-    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or may_overflow):
-        raise non_finite.training_error(accelerator, objective, step, loss)
-    set_rates(optimizer, lr, config.train)
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss, grad_norm
-
-
-class Objective(torch.nn.Module):
-    """The model and its loss as one module, so that DDP and autocast cover both."""
-
-    def __init__(self, model: Any, task: Task) -> None:
-        super().__init__()
-        self.model, self.task = model, task
-        if task.config.train.compile:
-            compile_layers(model)
-
-    def forward(self, batch: Batch, sums: StepSums | None = None) -> tuple[Tensor, Tensor]:
-        """The sum to minimize, and each example's loss."""
-        if self.task.has_step_loss:
-            scores = replay(self.task, self.model, batch)
-        else:
-            scores = self.task.score(self.model, batch)  # The loss is made here. Change it here, or in the task.
-        scores.check(len(batch.examples), training=True)
-        if sums:
-            sums.add(scores.loss, scores.terms(), batch.examples)
-        return scores.objective, scores.loss.detach()
-
-
-def evaluate_sets(
-    accelerator: Accelerator,
-    model: Any,
-    folder: RunFolder,
-    eval_sets: dict[str, ExampleSet],
-    state: State,
-    generate: bool,
-    workers: Workers | None = None,
-) -> dict[str, float]:
-    """Evaluate and log every set. Returns all scores under their flat names, such as eval_dolly_loss."""
-    scores: dict[str, float] = {}
-    for name, data in eval_sets.items():
-        folder.check_not_logged(name, state.step)
-        predictions = folder.predictions_file(name, state.step)
-        result = evaluate(accelerator, model, folder.task, data, predictions, generate, workers)
-        folder.log_evaluation(state.step, result)
-        non_finite.check_evaluation(result, state.step)
-        scores |= result.flat()
-    state.evaluated_step = state.step
-    return scores
+    config, given = begin_fit(config, train_rows, eval_rows, model, tokenizer)
+    accelerator = start_processes(config)
+    with fitting(accelerator, config, given) as config:
+        outcome = run(accelerator, config, given, check_only=False, overwrite=overwrite)
+    return end_fit(accelerator, outcome, BUILT_IN)
 
 
 def main(arguments: list[str]) -> int:
-    with outlive_the_terminal(), exit_on_error():
-        config, check_only, overwrite = parse_arguments(arguments)
-        return train(config, check_only=check_only, overwrite=overwrite)
+    with ignore_broken_pipe(), exit_on_error():
+        command = parse_arguments(arguments, demo=DEMO)
+        return train(command.config, check_only=command.check_only, overwrite=command.overwrite)
 
 
 if __name__ == "__main__":

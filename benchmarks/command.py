@@ -7,15 +7,15 @@ import threading
 import time
 from typing import Any
 
-import gather
+import eval_loop
 from benchmarks.measure import hand_back, measured, status_mb
 
 
 def main(command: str, arguments: list[str]) -> None:
     module = importlib.import_module(command)
-    importlib.import_module("tasks.causal_lm")
+    importlib.import_module("plainloop.tasks.causal_lm")
     seen = {"private_mb": 0.0, "gather_seconds": 0.0, "gather_bytes": 0}
-    original = gather.distributed_concat_with_sizes
+    original = eval_loop.distributed_concat_with_sizes
 
     def timed(accelerator: Any, values: Any, sizes: Any) -> Any:
         accelerator.wait_for_everyone()  # Waiting for the slower rank is not gathering.
@@ -29,7 +29,7 @@ def main(command: str, arguments: list[str]) -> None:
             seen["private_mb"] = max(seen["private_mb"], status_mb("RssAnon"))
             time.sleep(0.02)
 
-    gather.distributed_concat_with_sizes = timed
+    eval_loop.distributed_concat_with_sizes = timed
     threading.Thread(target=watch_private_memory, daemon=True).start()
     with measured() as result:
         module.main(arguments)

@@ -19,11 +19,11 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.measure import LAUNCH, data_folder, run_for_result
-from config import Config
-from console import table
-from loading.sources import open_source
-from running.cpu_matmul import use_fastest_cpu_matmul
-from saving.files import read_json_lines
+from plainloop.config import RunConfig, Source
+from plainloop.console import table
+from plainloop.data.sources import open_source
+from plainloop.hardware.cpu_matmul import use_fastest_cpu_matmul
+from plainloop.storage.files import read_json_lines
 
 OURS, DEFAULT = "plainloop", "{}"
 SIZES = (8, 16, 32) if torch.cuda.is_available() else (1, 2, 4)
@@ -81,7 +81,7 @@ def name(side: str, work: str = "") -> str:
 
 
 def _rows(file: Path) -> Iterator[dict[str, Any]]:
-    return (row.data for row in open_source(str(file), Config(), ["prompt", "messages", "text"]))
+    return (row.data for row in open_source(Source(str(file)), RunConfig(), ["prompt", "messages", "text"]))
 
 
 def _write(file: Path, rows: Iterable[dict[str, Any]]) -> str:

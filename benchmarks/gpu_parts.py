@@ -23,7 +23,7 @@ import transformers
 from benchmarks import ours, peers
 from benchmarks.compare import OURS, name
 from benchmarks.measure import ROOT
-from errors import brief
+from plainloop.errors import brief
 
 sys.path.append(str(ROOT / "tests"))
 import seeing

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import data_folder
-from saving.files import read_json_lines
+from plainloop.storage.files import read_json_lines
 
 
 def examples_file() -> Path:

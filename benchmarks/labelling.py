@@ -7,6 +7,7 @@ Both sides read the file, and write their answers.
 import json
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,24 @@ from accelerate import Accelerator
 
 import predict
 from benchmarks.measure import hand_back, measured
-from predicting.answers import no_rows
-from predicting.settings import load_for_predicting, load_trained_model
-from running.processes import accelerator_options, settle_in
-from saving.files import read_json_lines
+from plainloop.config import RunConfig
+from plainloop.hardware.processes import accelerator_options, configure_process
+from plainloop.prediction.answers import Questions, load_trained_task
+from plainloop.prediction.output import Output
+from plainloop.prediction.settings import config_for_predicting
+from plainloop.storage.files import read_json_lines
+from plainloop.tasks import load_task
 
 
-def ours(task: Any, output: Path) -> dict[str, Any]:
-    accelerator = Accelerator(**accelerator_options(task.config.precision))
-    settle_in(accelerator, task.config.threads, task.config.fast_cpu_matmul)
-    task.study([no_rows("")])
-    model = load_trained_model(accelerator, task)
+def ours(config: RunConfig, path: Path) -> dict[str, Any]:
+    accelerator = Accelerator(**accelerator_options(config.precision))
+    configure_process(accelerator, config)
+    task = load_trained_task(config)
+    model, evaluator = predict.load_evaluator(accelerator, task)
     with measured() as result:
-        predict.predict(accelerator, task, output, model=model)
+        questions = Questions(config)
+        with closing(Output(path, task, questions, "predict", overwrite=False)) as output:
+            predict.label_file(evaluator, model, questions, output)
     return result
 
 
@@ -51,10 +57,13 @@ def pipeline(task: Any, setting: dict[str, Any], source: str, output: Path) -> d
 
 
 def main(side: str, name: str, source: str, *flags: str) -> None:
-    task, _ = load_for_predicting(name, source, list(flags))
+    config, _ = config_for_predicting(name, source, list(flags))
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "output.jsonl")
-        result = ours(task, output) if side == "plainloop" else pipeline(task, json.loads(side), source, output)
+        if side == "plainloop":
+            result = ours(config, output)
+        else:
+            result = pipeline(load_task(config), json.loads(side), source, output)
         texts = [line["prediction"] for line in read_json_lines(output)]
     hand_back(result | {"losses": [], "texts": texts, "matmul_rate": 1, "operations": 0})
 

@@ -6,22 +6,24 @@ import tempfile
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import nn
 
-from arguments import parse_command
 from benchmarks.measure import hand_back, matmul_rate, measured
 from eval_loop import evaluate
-from loading.batches import load_steps
-from loading.sets import load_sets
-from running.memory_trial import fit_train_budget
-from running.model_loading import load_prepared_model
-from running.optimizer import make_optimizer
-from running.parallel import parallel_of
-from running.rollouts import roll_out
-from saving.files import read_json_lines
-from tasks import load_task
+from plainloop.arguments import parse_arguments
+from plainloop.data.sets import load_sets
+from plainloop.hardware.parallel import parallelize
+from plainloop.startup.model import load_model, prepare
+from plainloop.storage.files import read_json_lines
+from plainloop.tasks import load_task
+from plainloop.training.memory_trial import fit_train_budget
+from plainloop.training.optimizer import make_optimizer
+from plainloop.training.step_loss import cache_gradients
+from plainloop.training.steps import load_steps, roll_out
 from train import Objective, start_processes, train_step
 
 
@@ -49,29 +51,37 @@ def count_operations(model: Any, head: Any) -> list[int]:
 
 
 def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
-    config, _ = parse_command(flags)
+    config = parse_arguments(flags).config
     accelerator = start_processes(config)
     task: Any = load_task(config)
     train_set, eval_sets = load_sets(task)
-    model = load_prepared_model(accelerator, task)
+    model, stored_weights = load_model(accelerator, task)
+    budgets = prepare(accelerator, task, model)
+    parallel = parallelize(accelerator, model, stored_weights, task.config)
+    head = getattr(task.runner_for(model), "head", None)
     on_cpu = accelerator.device.type == "cpu"  # On a GPU, counting would slow it down.
     if train_set:
-        objective = Objective(model, task)
-        budget = fit_train_budget(accelerator, objective, train_set)
-        objective, optimizer = parallel_of(model).wrap(accelerator, objective, make_optimizer(model, config.train))
-        counts = count_operations(model, getattr(task.runner, "head", None)) if on_cpu else []
+        objective: nn.Module = Objective(model, task)
+        budget = fit_train_budget(accelerator, task, objective, train_set, parallel, budgets.train)
+        objective, optimizer = parallel.wrap(objective, make_optimizer(model, config.train))
+        unsaved: Any = SimpleNamespace(weights_are_changing=lambda: None)  # In place of checkpoints.
+        counts = count_operations(model, head) if on_cpu else []
         with measured() as result:
-            steps = load_steps(accelerator, task, train_set, 0, budget, task.rolls_out)
+            steps = load_steps(accelerator, task, train_set, 0, budget)
             losses, sampled = [], 0
             for step in islice(steps, config.train.max_steps):
-                if task.rolls_out:
-                    step = roll_out(accelerator, model, task, step, budget)
+                if hasattr(task, "rollout"):
+                    step = roll_out(accelerator, task, parallel, step, budget)
                     sampled += step.targets
-                losses.append(train_step(accelerator, objective, optimizer, step, config.train.lr, config)[0])
-        result |= {"losses": [], "sampled": sampled} if task.rolls_out else {"losses": losses}
+                if hasattr(task, "step_loss"):
+                    step = cache_gradients(accelerator, task, parallel, step)
+                losses.append(
+                    train_step(accelerator, objective, optimizer, step, config.train.lr, config, unsaved).loss
+                )
+        result |= {"losses": [], "sampled": sampled} if sampled else {"losses": losses}
         del objective  # If DDP's wrapper outlived end_training, the exit could hang.
     else:
-        counts = count_operations(model, getattr(task.runner, "head", None)) if on_cpu else []
+        counts = count_operations(model, head) if on_cpu else []
         with tempfile.TemporaryDirectory() as folder:
             with measured() as result:
                 scores = evaluate(accelerator, model, task, eval_sets["eval"], file := Path(folder, "rows.jsonl"))
@@ -84,7 +94,7 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     needs_rate = with_rate and (result["seconds"] > 1 or not on_cpu)
     rate = matmul_rate(accelerator.device, dtype) if needs_rate else math.inf
     passes = 3 if train_set else 1  # A backward pass costs two forward ones.
-    if train_set and task.has_step_loss and len(step.batches) > 1:
+    if train_set and hasattr(task, "step_loss") and len(step.batches) > 1:
         passes = 2  # Both forward passes were counted, and only the second has a backward one.
     operations = sum(counts) * passes
     accelerator.end_training()

@@ -19,18 +19,19 @@ import jiwer
 import torch
 import transformers as tf
 
-from arguments import parse_command
 from benchmarks.harness import load_harness
 from benchmarks.measure import hand_back, measured, now
 from benchmarks.ours import count_operations
 from benchmarks.rewards import of_text
-from loading.batches import chunks, step_examples
-from loading.examples import Example, pad, pad_inputs
-from loading.sets import load_sets
 from metrics.normalizers import load_normalizer
-from modeling.lora import add_lora
-from running.cpu_matmul import use_fastest_cpu_matmul
-from tasks import load_task
+from plainloop.arguments import parse_arguments
+from plainloop.batch import Example, pad, pad_inputs
+from plainloop.data.batching import chunks
+from plainloop.data.order import step_examples
+from plainloop.data.sets import load_sets
+from plainloop.hardware.cpu_matmul import use_fastest_cpu_matmul
+from plainloop.models.lora import add_lora
+from plainloop.tasks import load_task
 
 
 def has_bf16() -> bool:
@@ -221,7 +222,7 @@ def evaluate(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, An
     examples, texts = list(data), dict[int, str]()
     trainer = make_trainer(setting, task, model, in_order(setting, examples))
     seen, options = watch_losses(trainer), task.config.eval.generate
-    stops = [task.tokenizer.eos_token_id, *task.end_of_turn_ids()]
+    stops = [task.tokenizer.eos_token_id, *task.chat.stop_ids()]
     prompts = sorted(examples, key=lambda example: -len(example.prompt)) if setting.sort else examples
     with measured() as result:
         trainer.evaluate()
@@ -276,7 +277,7 @@ def run(work: str, setting: Setting, flags: list[str]) -> dict[str, Any]:
     if setting.our_matmul:
         use_fastest_cpu_matmul()
     torch.backends.cuda.enable_cudnn_sdp(setting.cudnn)
-    task: Any = load_task(parse_command(flags)[0])
+    task: Any = load_task(parse_arguments(flags).config)
     train_set, eval_sets = load_sets(task)
     if work == "embedding":
         return embedding(setting, task, train_set)

@@ -14,7 +14,7 @@ from typing import Any
 import datasets
 
 from benchmarks.measure import LAUNCH, ROOT, data_folder, run_for_result
-from saving.files import read_json_lines
+from plainloop.storage.files import read_json_lines
 
 sys.path.append(str(ROOT / "tests"))  # The tests' tiny models and simulated runs serve here too.
 import simulated

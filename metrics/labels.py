@@ -1,32 +1,10 @@
 """Metrics over class labels and word tags."""
 
 from collections import Counter
-from typing import Any
 
-from metrics.base import SHARE, Counts, Metric, Record, ratio
-
-# In a group whose rows all have one label, these look like that class's score, and are not. So they are never shown.
-OVER_CLASSES = ("f1", "precision", "recall")
-
-
-class GroupLabels:
-    """Finds the groups in which every row has the same true label."""
-
-    def __init__(self) -> None:
-        self.labels: dict[tuple[Any, ...], Any] = {}  # None once they differ.
-
-    def add(self, group: dict[str, Any], values: dict[str, Any], reference: Any) -> None:
-        for place in group.items() if "probabilities" in values and reference is not None else ():
-            if self.labels.setdefault(place, reference) != reference:
-                self.labels[place] = None
-
-    def is_one_class(self, place: tuple[Any, ...]) -> bool:
-        return self.labels.get(place) is not None
-
-
-def is_unnamed(label: str) -> bool:
-    """A number, or what transformers calls a class that was given no name."""
-    return label.removeprefix("LABEL_").isdecimal()
+from plainloop.evaluation.metric import SHARE, Counts, Metric, ratio
+from plainloop.labels import class_hits, entities, is_unnamed
+from plainloop.record import Record
 
 
 def count_choice(record: Record, by_characters: bool = True) -> Counts | None:
@@ -45,14 +23,6 @@ def count_accuracy(record: Record) -> Counts | None:
     if record.values.get("words"):
         return {"sum": sum(map(str.__eq__, record.prediction, record.reference)), "n": len(record.reference)}
     return {"sum": int(record.prediction == record.reference), "n": 1}
-
-
-def class_hits(prediction: Any, reference: Any, by_word: bool) -> tuple[list[str], list[str], list[str]]:
-    """A row's labels: those that were found, those that were predicted, and the true ones."""
-    predicted, true = ([value] if isinstance(value, str) else value for value in (prediction, reference))
-    if by_word:
-        return [tag for tag, wanted in zip(predicted, true, strict=True) if tag == wanted], predicted, true
-    return [label for label in predicted if label in true], predicted, true
 
 
 def count_classes(record: Record) -> Counts:
@@ -83,20 +53,6 @@ def _share_found(of_predicted: bool) -> Metric:
         return sum(sums.get(f"hits:{c}", 0) / max(sums.get(f"of:{c}", 0), 1) for c in seen) / max(len(seen), 1)
 
     return Metric(count, score, needs=("labels", "tags"), bounds=SHARE)
-
-
-def entities(tags: list[str]) -> set[tuple[str, int, int]]:
-    """The (type, start, end) spans in IOB1, IOB2 or IOBES tags. A stray I- starts an entity, as in conlleval."""
-    spans: list[tuple[str, int, int]] = []
-    inside = None
-    for position, tag in enumerate(tags):
-        prefix, kind = (tag[0], tag[2:]) if tag[1:2] in ("-", "") else ("I", tag)
-        if prefix in "IEL" and kind == inside:
-            spans[-1] = (kind, spans[-1][1], position)
-        elif tag != "O":
-            spans.append((kind, position, position))
-        inside = kind if prefix in "BI" else None
-    return set(spans)
 
 
 def count_entities(record: Record) -> Counts:

@@ -7,19 +7,13 @@ from collections.abc import Callable
 
 import regex
 
-from config import Config
-from errors import UserError, brief, choices
-from imports import import_named
+from plainloop.config import RunConfig
+from plainloop.errors import UserError, brief, choices
+from plainloop.imports import import_named
+from plainloop.text import UNSPACED
 
-# Scripts written without spaces count each character, with its marks, as a word.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
 # A comma counts only as a mark of thousands, so 1,5 and 1.2.3 stay as they are.
 _NUMBER = re.compile(r"(?<![\w.,])((?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?![.,]?\d)")
-
-
-def tidy(name: str) -> str:
-    """Groups and labels match whatever their surrounding spaces, and however their accents are stored."""
-    return unicodedata.normalize("NFC", name.strip())
 
 
 def space_out(text: str) -> str:
@@ -56,8 +50,8 @@ def number(text: str) -> str:
     return "0" if text == "-0" else text
 
 
-def load_normalizer(config: Config) -> Callable[[str], str]:
-    name = config.eval.normalizer
+def load_normalizer(config: RunConfig) -> Callable[[str], str]:
+    name = config.eval.normalizer or "none"
     if name == "whisper_english":
         from transformers import WhisperTokenizer
 
@@ -71,4 +65,4 @@ def load_normalizer(config: Config) -> Callable[[str], str]:
         return simple[name]  # type: ignore[return-value]
     if "." not in name:
         raise UserError(f"eval.normalizer: unknown '{name}'. Use {choices(name, [*simple, 'whisper_english'])}")
-    return import_named(name, "eval.normalizer")
+    return import_named(name, "eval.normalizer", config.given)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from metrics.base import SHARE, Counts, Metric, Record, ratio
+from plainloop.evaluation.metric import SHARE, Counts, Metric, ratio
+from plainloop.record import Record
 
 
 def recall_at(k: int) -> Metric:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from math import comb
 
-from metrics.base import SHARE, Counts, Metric, Record, ratio
+from plainloop.evaluation.metric import SHARE, Counts, Metric, ratio
+from plainloop.record import Record
 
 
 def _each(record: Record) -> list[Record]:

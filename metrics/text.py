@@ -1,7 +1,6 @@
 """Metrics that compare generated text with the file's own reference. All but ROUGE are corpus-level."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,12 +11,13 @@ from typing import Any
 import jiwer
 from sacrebleu.metrics import BLEU, CHRF
 
-from metrics.base import SHARE, Counts, Metric, Record, ratio
-from metrics.normalizers import space_out, words
+from plainloop.evaluation.metric import SHARE, Counts, Metric, ratio
+from plainloop.record import Record
+from plainloop.text import CALL_MARK, matches
+
+from .normalizers import space_out, words
 
 Normalizer = Callable[[str], str]
-# In a prediction or a reference, each tool call is a line: this mark, the name, and the arguments as JSON.
-CALL_MARK = "[call] "
 
 
 def _best_match(count: Callable[[Record], Counts], higher_is_better: bool = True) -> Metric:
@@ -39,12 +39,6 @@ def error_rate(normalize: Normalizer, characters: bool) -> Metric:
         return {"sum": wrong + edits.insertions, "n": wrong + edits.hits}
 
     return _best_match(count, higher_is_better=False)
-
-
-def matches(pattern: str, text: str) -> list[str]:
-    """Of each match, its last group."""
-    found = [match[match.lastindex or 0] for match in re.finditer(pattern, text)]
-    return found[:1] + list(filter(None, found[1:]))  # A pattern such as (.*) also matches the nothing at the end.
 
 
 def extractor(normalize: Normalizer, pattern: str | None, which: str = "first") -> Callable[[str], str | None]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from metrics.base import Counts, Metric, Record, per_token, ratio
+from plainloop.evaluation.metric import Counts, Metric, per_token, ratio
+from plainloop.record import Record
 
 if TYPE_CHECKING:  # Reports use metrics too, and start faster without torch.
     from torch import Tensor

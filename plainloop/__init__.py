@@ -1,1 +1,1 @@
-"""The installable part: one command, `plainloop new DIR`. Training does not use this folder."""
+"""The machinery below train.py and eval_loop.py. docs/extending.md has a map of it."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 COPY = Path(__file__).parent / "copy"  # build_hook.py puts it in the wheel.
 # With --minimal: these files, under these names.
-MINIMAL = {"minimal.py": "minimal.py", "gather.py": "gather.py"}
+MINIMAL = {"minimal.py": "minimal.py", "plainloop/gather.py": "gather.py"}
 MINIMAL |= {"samples/tickets/train.jsonl": "train.jsonl", "samples/tickets/eval.jsonl": "eval.jsonl"}
 MINIMAL_NEEDS = ("torch", "transformers", "accelerate", "numpy", "jinja2")
 MINIMAL_STEPS = [
@@ -20,7 +20,7 @@ MINIMAL_STEPS = [
 def write_minimal(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for source, name in MINIMAL.items():
-        shutil.copy(COPY / source, folder / name)
+        (folder / name).write_bytes((COPY / source).read_bytes().replace(b"from plainloop.gather ", b"from gather "))
     lines = (COPY / "requirements.txt").read_text().splitlines(keepends=True)
     (folder / "requirements.txt").write_text("".join(line for line in lines if line.startswith(MINIMAL_NEEDS)))
 

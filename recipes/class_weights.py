@@ -1,14 +1,15 @@
 """Let rare classes count more: in training, each row's loss is multiplied by the weight of its class."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from errors import UserError, choices
-from limits import limited
-from loading.examples import Batch
-from loading.sources import RowSource
-from tasks.base import Scores
-from tasks.classification import Classification
+from transformers import PreTrainedModel
+
+from plainloop.batch import Batch
+from plainloop.config import limited
+from plainloop.data.rows import RowSource
+from plainloop.errors import UserError, choices
+from plainloop.scores import Scores
+from plainloop.tasks.classification import Classification
 
 
 class ClassWeights(Classification):
@@ -23,7 +24,7 @@ class ClassWeights(Classification):
         for name in self.options.weights.keys() - set(self.labels):
             raise UserError(f"task_options.weights: '{name}' is not one of the classes {choices(name, self.labels)}")
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores = super().score(model, batch)
         if model.training:
             weights = scores.loss.new_tensor([self.options.weights.get(name, 1.0) for name in self.labels])

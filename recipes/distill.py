@@ -1,18 +1,18 @@
 """Distillation: train on the forward KL from a teacher's distribution, averaged over target tokens."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from config import Config
-from limits import limited
-from loading.examples import Batch
 from metrics import Metric, Record
-from metrics.base import Counts, ratio
-from tasks.base import Scores
-from tasks.causal_lm import CausalLM
+from plainloop.batch import Batch
+from plainloop.config import Config, limited
+from plainloop.evaluation.metric import Counts, ratio
+from plainloop.models.second import check_second_model
+from plainloop.scores import Scores
+from plainloop.tasks.causal_lm import CausalLM
 
 
 def forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
@@ -31,13 +31,13 @@ class Distill(CausalLM):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.check_second_model(self.options.teacher)
+        check_second_model(self.options.teacher, self.tokenizer, self.max_length)
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: PreTrainedModel) -> None:
         super().prepare(model)
         self.teacher = self.load_frozen(self.options.teacher, beside=model)
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores, teacher = super().score(model, batch), super().score(self.teacher, batch)
         kl, share = scores.sum_by_example(scores.map_logits(forward_kl, teacher)), self.options.cross_entropy
         scores.values |= {"kl": kl, "cross_entropy": scores.loss}

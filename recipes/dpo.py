@@ -1,19 +1,19 @@
 """Direct preference optimization on `prompt`, `chosen` and `rejected`: the sigmoid loss, averaged over pairs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch.nn.functional as F
+from transformers import PreTrainedModel
 
-from config import Config
-from errors import UserError
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Batch, Example
-from loading.pairs import PAIR_ROLES, read_pair
 from metrics import Record, without_text
-from tasks.base import Scores
-from tasks.causal_lm import CausalLM
+from plainloop.batch import Batch, Example
+from plainloop.config import Config, limited
+from plainloop.data.fields import Fields
+from plainloop.data.pairs import PAIR_ROLES, read_pair
+from plainloop.errors import UserError
+from plainloop.models.second import check_second_model
+from plainloop.scores import Scores
+from plainloop.tasks.causal_lm import CausalLM
 
 
 class Preference(CausalLM):
@@ -31,7 +31,7 @@ class Preference(CausalLM):
         if config.train.label_smoothing:
             raise UserError("DPO has no use for train.label_smoothing. Set it to 0.")
         if self.options.reference:
-            self.check_second_model(self.options.reference)
+            check_second_model(self.options.reference, self.tokenizer, self.max_length)
 
     def encode(self, fields: Fields) -> list[Example]:
         answers = [self.encode_chat(messages, fields) for messages in read_pair(fields, self.chat.has_template)]
@@ -42,12 +42,12 @@ class Preference(CausalLM):
         pair.targets = int(chosen.targets > 0 and rejected.targets > 0)  # One term of the loss, if neither was cut off.
         return [pair]
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: PreTrainedModel) -> None:
         super().prepare(model)
         self.turn_off_dropout(model)  # It would be noise in the comparison with the reference.
         self.reference = self.load_reference(self.options.reference, beside=model)
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         reference, scores = super().score(self.reference, batch), super().score(model, batch)
         log_ratios = scores.sum_by_sequence(scores.log_probs - reference.log_probs)
         chosen, rejected = (self.options.beta * log_ratios).view(-1, 2).T

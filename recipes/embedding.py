@@ -9,18 +9,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModel
+from transformers import AutoModel, PreTrainedModel
 
-from config import Config
-from errors import UserError
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Batch, Example, pad, pad_inputs
 from metrics.ranks import mrr_at, ndcg_at, recall_at
-from modeling.sentences import SentenceSettings
-from modeling.transfers import read, send
-from runners.classifier import ClassifierRunner
-from tasks.base import RunOn, Scores, Task
+from plainloop.batch import Batch, Example, pad, pad_inputs
+from plainloop.config import Config, Source, limited
+from plainloop.data.fields import Fields, read_column
+from plainloop.data.sources import open_source
+from plainloop.errors import UserError
+from plainloop.models.sentences import SentenceSettings
+from plainloop.runners.classifier import ClassifierRunner
+from plainloop.scores import Result, Scores
+from plainloop.tasks.base import RunOn, Task
+from plainloop.tensors import send
 
 recall_at_1, recall_at_10, ndcg_at_10, mrr_at_10 = recall_at(1), recall_at(10), ndcg_at(10), mrr_at(10)
 
@@ -41,12 +42,11 @@ class Embedding(Task):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.sentences = SentenceSettings(config.model)
-        given = {"query": self.options.query_prompt, "document": self.options.document_prompt}
-        self.sentences.prompts |= {kind: prompt for kind, prompt in given.items() if prompt is not None}
+        self.sentences = SentenceSettings(self.config.model, self.options.query_prompt, self.options.document_prompt)
         own_length = self.sentences.max_length or self.tokenizer.model_max_length
-        self.max_length = config.model.max_length or min(own_length, self.max_length)
-        self.corpus = self.open_other_rows("corpus", self.options.corpus) if self.options.corpus else None
+        self.max_length = self.config.model.max_length or min(own_length, self.max_length)
+        if self.options.corpus:
+            self.other_sources["corpus"] = open_source(Source(self.options.corpus), self.config, list(self.roles))
 
     def fingerprint(self) -> list[Any]:
         return [*super().fingerprint(), self.sentences.prompts, self.sentences.pools_prompt, self.sentences.lowers]
@@ -82,15 +82,15 @@ class Embedding(Task):
                 tensors |= {f"{part}_{name}": tensor for name, tensor in padded.items()}
         return tensors
 
-    def make_runner(self, model: Any) -> ClassifierRunner:
+    def make_runner(self, model: PreTrainedModel) -> ClassifierRunner:
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length, lambda output: output[0])
 
-    def embed(self, model: Any, batch: Batch, parts: tuple[str, ...] = ("first",)) -> list[Tensor]:
+    def embed(self, model: PreTrainedModel, batch: Batch, parts: tuple[str, ...] = ("first",)) -> list[Tensor]:
         inputs = [{name: batch[f"{part}_{name}"] for name in ("input_ids", "attention_mask")} for part in parts]
         states = self.runner_for(model).logits_of_each(inputs, batch)
         return [self.sentences.pool(own, batch[f"{part}_pooled"]) for own, part in zip(states, parts, strict=True)]
 
-    def vectors(self, model: Any, batch: Batch) -> list[Tensor]:
+    def vectors(self, model: PreTrainedModel, batch: Batch) -> list[Tensor]:
         queries, others = self.embed(model, batch, ("first", "others"))
         sizes = [len(example.inputs["texts"]) - 1 for example in batch.examples]
         pairs = zip(queries, others.split(sizes), strict=True)
@@ -106,7 +106,7 @@ class Embedding(Task):
         logits = (self.options.scale * queries @ passages.T).masked_fill(is_a_copy, -math.inf)
         return -logits.log_softmax(-1).diagonal()
 
-    def before_scoring(self, model: Any, examples: Iterable[Example], run_on: RunOn) -> None:
+    def before_scoring(self, model: PreTrainedModel, examples: Iterable[Example], run_on: RunOn) -> None:
         """Embed the pool: each distinct passage of the set and the corpus."""
         pool: dict[Any, tuple[dict[str, Any], str]] = {}
         for example in examples:
@@ -114,25 +114,28 @@ class Embedding(Task):
                 pool.setdefault(
                     _key(text), (text, self.tokenizer.decode(text["ids"], True) if place else example.reference)
                 )
-        for written in self.read_other_rows(self.corpus, lambda fields: fields.text("text")):
+        for written in read_column(self.other_sources.get("corpus", []), "text", self.config.data.columns):
             text = self.sentences.tokenize(self.tokenizer, written, "document", self.max_length)
             pool.setdefault(_key(text), (text, written))
         passages = [Example({"texts": [text]}, len(text["ids"]), 0) for text, _ in pool.values()]
         self.pool = F.normalize(run_on(lambda batch: self.embed(model, batch)[0], passages))
-        self.pool_texts, self.pool_places = [text for _, text in pool.values()], {key: n for n, key in enumerate(pool)}
+        self.pool_texts, self.pool_indices = [text for _, text in pool.values()], {key: n for n, key in enumerate(pool)}
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         [vectors] = self.embed(model, batch)
-        if self.predicts:
+        if self.config.predicts:
             return Scores(0 * vectors[:, 0], predictions=vectors)
         with torch.autocast(vectors.device.type, enabled=False):  # Half precision would make ties.
             logits = self.options.scale * F.normalize(vectors) @ self.pool.T
-        own = send([self.pool_places[_key(example.inputs["texts"][1])] for example in batch.examples], logits.device)
+        own = send([self.pool_indices[_key(example.inputs["texts"][1])] for example in batch.examples], logits.device)
         loss, ranks = F.cross_entropy(logits, own, reduction="none"), (logits >= logits.gather(1, own[:, None])).sum(1)
-        best, *_ = read(logits.argmax(1), loss, ranks)
-        return Scores(loss, values={"rank": ranks}, predictions=[self.pool_texts[place] for place in best.tolist()])
+        return Scores(loss, values={"rank": ranks}, predictions=logits.argmax(1))
 
-    def save_parts(self, model: Any, folder: Path) -> None:
+    def join_results(self, examples: list[Example], results: list[Result]) -> Result:
+        [result] = results
+        return result if self.config.predicts else result | {"prediction": self.pool_texts[result["prediction"]]}
+
+    def save_parts(self, model: PreTrainedModel, folder: Path) -> None:
         super().save_parts(model, folder)
         self.sentences.save(folder, self.model_config.get_text_config().hidden_size, self.max_length)
 

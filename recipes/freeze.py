@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from errors import UserError
-from limits import limited
-from tasks.causal_lm import CausalLM
+from plainloop.config import limited
+from plainloop.errors import UserError
+from plainloop.tasks.causal_lm import CausalLM
 
 
 class Freeze(CausalLM):
@@ -17,7 +17,7 @@ class Freeze(CausalLM):
         frozen: list[str] = field(default_factory=list)
         rates: dict[str, float] = limited({}, at_least=0)  # Peak rates. The first match counts; else train.lr.
 
-    def load_model(self, frozen_dtype: torch.dtype = torch.float32) -> Any:
+    def load_model(self, frozen_dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         model = super().load_model(frozen_dtype)
         parameters = dict(model.named_parameters())
         for pattern in [*self.options.frozen, *self.options.rates]:

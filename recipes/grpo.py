@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from config import Config, Generate
-from errors import UserError
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Batch, Example, to_device
 from metrics.rewards import Reward
-from running.sampling import give_rewards, sample
-from tasks.base import Scores
-from tasks.causal_lm import CausalLM
+from plainloop.batch import Batch, Example
+from plainloop.config import RunConfig, limited, updated, with_defaults
+from plainloop.data.fields import Fields
+from plainloop.errors import UserError
+from plainloop.scores import Scores
+from plainloop.tasks.causal_lm import CausalLM
+from plainloop.tensors import to_device
+from plainloop.training.rollouts import give_rewards, sample
 
 
 class GRPO(CausalLM):
@@ -29,13 +29,13 @@ class GRPO(CausalLM):
         temperature: float = limited(1.0, above=0)
         beta: float = limited(0.0, at_least=0)  # The weight of the KL from the model that the run began with.
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.reward = Reward(config)
-        self.reward.add_to_evaluation(config)
+    def resolve(self, config: RunConfig) -> RunConfig:
+        """The reward is also measured in evaluation, on texts as long as the samples, and picks best/."""
+        self.reward = Reward(self.options.reward, config)
         self.best_metric = self.reward.key
-        if config.eval.generate.max_new_tokens == Generate.max_new_tokens:  # Else it was set.
-            config.eval.generate.max_new_tokens = self.options.max_new_tokens
+        metrics = list(dict.fromkeys([*(config.eval.metrics or []), *self.reward.metric_names]))
+        config = with_defaults(config, {"eval.generate.max_new_tokens": self.options.max_new_tokens})
+        return super().resolve(updated(config, {"eval.metrics": metrics}))
 
     def encode(self, fields: Fields) -> list[Example]:
         examples = super().encode(fields)
@@ -45,12 +45,12 @@ class GRPO(CausalLM):
             raise fields.missing("completion", expected="The reward compares with an answer. ")
         return examples
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: PreTrainedModel) -> None:
         super().prepare(model)
-        if self.options.beta and self.trains:
+        if self.options.beta and self.config.trains:
             self.reference = self.load_reference(None, beside=model)
 
-    def rollout(self, model: Any, examples: list[Example], step: int) -> list[Example]:
+    def rollout(self, model: PreTrainedModel, examples: list[Example], step: int) -> list[Example]:
         options = self.options
         groups = sample(self, model, examples, options.samples, options.max_new_tokens, options.temperature)
         give_rewards(groups, self.reward)
@@ -62,7 +62,7 @@ class GRPO(CausalLM):
                 drawn.is_skipped = not spread and not options.beta  # Its gradient would be 0.
         return [drawn for group in groups for drawn in group]
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores = super().score(model, batch)
         if "advantage" not in batch.examples[0].inputs:  # An evaluation, on the rows' own answers.
             return scores

@@ -7,19 +7,18 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoImageProcessor, AutoModelForImageClassification, PreTrainedModel
 
-from config import Config
-from console import say
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Example
-from loading.media import find_file
-from loading.pictures import read_picture
-from loading.sources import RowSource
-from modeling.pretrained import load_part
-from runners.classifier import ClassifierRunner
-from tasks.classification import Classification
+from plainloop.batch import Example
+from plainloop.config import Config, limited
+from plainloop.console import say
+from plainloop.data.fields import Fields
+from plainloop.data.media import find_file
+from plainloop.data.pictures import read_picture
+from plainloop.data.rows import RowSource
+from plainloop.models.load import load_part
+from plainloop.runners.classifier import ClassifierRunner
+from plainloop.tasks.classification import Classification
 
 
 class ImageClassification(Classification):
@@ -37,13 +36,15 @@ class ImageClassification(Classification):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.processor = load_part(AutoImageProcessor, config.model, **config.model.processor_kwargs)
+        options, held = self.config.model, self.config.given.tokenizer
+        held = getattr(held, "image_processor", held)
+        self.processor = load_part(AutoImageProcessor, options, held, **options.processor_kwargs)
 
     def needs_a_new_head(self, own: list[str], source: RowSource) -> bool:
         """Nearly every picture model comes with ImageNet's classes. It keeps them only for data that has them."""
         if source.streamed:
             return False
-        return not all(name in own or name.isdecimal() for name in self._scan(source))
+        return not all(name in own or name.isdecimal() for name in self.find_labels(source))
 
     def fingerprint(self) -> list[Any]:
         return [*super().fingerprint(), self.processor.to_json_string()]
@@ -51,11 +52,11 @@ class ImageClassification(Classification):
     def pixels(self, pictures: list[Image.Image]) -> dict[str, Tensor]:
         return {"pixel_values": self.processor(pictures, return_tensors="pt")["pixel_values"]}
 
-    def probe(self, model: Any) -> dict[str, Tensor]:
+    def probe(self, model: PreTrainedModel) -> dict[str, Tensor]:
         return self.pixels([Image.radial_gradient("L").convert("RGB")])
 
     def encode_inputs(self, fields: Fields) -> tuple[dict[str, Any], int, str | None]:
-        file = find_file(fields.value("image"), fields.row.folder, "image")
+        file = find_file(fields.value("image"), fields.source_row.folder, "image")
         read_picture(file)  # So that a bad one shows before step 1.
         side = getattr(self.model_config, "image_size", 224)
         patch = getattr(self.model_config, "patch_size", 16)
@@ -76,8 +77,8 @@ class ImageClassification(Classification):
             pictures.append(self.augment(picture, example.generator()) if example.in_training else picture)
         return self.pixels(pictures)
 
-    def make_runner(self, model: Any) -> ClassifierRunner:
-        if self.trains and any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
+    def make_runner(self, model: PreTrainedModel) -> ClassifierRunner:
+        if self.config.trains and any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
             say("Note: this model has batch norms, so its training depends on how a step is cut into micro-batches.")
         return ClassifierRunner(model, self.probe(model), probe_batch=None)
 
@@ -85,6 +86,6 @@ class ImageClassification(Classification):
         file = example.inputs["image"]
         return f"{file if isinstance(file, str) else 'a picture'}{super().show(example)}"
 
-    def save_parts(self, model: Any, folder: Path) -> None:
+    def save_parts(self, model: PreTrainedModel, folder: Path) -> None:
         super().save_parts(model, folder)
         self.processor.save_pretrained(folder)

@@ -1,20 +1,20 @@
 """A masked language model, as BERT was trained. A row's masks are new at each step, and fixed in evaluation."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, PreTrainedModel
 
-from config import Config
-from errors import UserError
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Batch, Example, pad_inputs
-from modeling.transfers import read
-from runners.masked import MaskedRunner
-from tasks.base import Scores, Task
+from plainloop.batch import Batch, Example, pad_inputs
+from plainloop.config import Config, limited
+from plainloop.data.fields import Fields
+from plainloop.errors import UserError
+from plainloop.runners.masked import MaskedRunner
+from plainloop.scores import Scores
+from plainloop.tasks.base import Task
+from plainloop.tasks.language_model import runner_options
+from plainloop.tensors import read
 
 
 class MaskedLM(Task):
@@ -32,7 +32,7 @@ class MaskedLM(Task):
         self.mask_id, self.vocabulary_size = self.tokenizer.mask_token_id, len(self.tokenizer)
         if self.mask_id is None:
             raise UserError(
-                f"The tokenizer of '{config.model.name}' has no mask token. Choose a masked language model."
+                f"The tokenizer of '{self.config.model.name}' has no mask token. Choose a masked language model."
             )
 
     def encode(self, fields: Fields) -> list[Example]:
@@ -80,12 +80,12 @@ class MaskedLM(Task):
         targets = {"targets": originals.flatten()[places], "places": places, "owners": places // originals.shape[1]}
         return pad_inputs([ids.tolist() for ids, _ in masked], self.pad_id) | targets
 
-    def make_runner(self, model: Any) -> MaskedRunner:
-        return MaskedRunner(model, self.runner_options(model), [])
+    def make_runner(self, model: PreTrainedModel) -> MaskedRunner:
+        return MaskedRunner(model, runner_options(self, model))
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores = self.runner_for(model).score(batch)
-        if self.predicts:
+        if self.config.predicts:
             [chosen] = read(scores.map_logits(lambda logits: logits.argmax(-1)))
             each = chosen.split([len(example.inputs["masks"]) for example in batch.examples])
             scores.predictions = [[self.tokenizer.decode(token).strip() for token in own.tolist()] for own in each]

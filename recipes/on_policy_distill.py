@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from config import Config
-from errors import UserError
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Batch, Example, Sample
 from metrics import Metric, Record
-from metrics.base import Counts, ratio
-from running.sampling import sample, sample_alone
-from tasks.base import Scores
-from tasks.causal_lm import CausalLM
+from plainloop.batch import Batch, Example, Sample
+from plainloop.config import Config, limited
+from plainloop.data.fields import Fields
+from plainloop.errors import UserError
+from plainloop.evaluation.metric import Counts, ratio
+from plainloop.models.second import check_second_model
+from plainloop.scores import Scores
+from plainloop.tasks.causal_lm import CausalLM
+from plainloop.training.rollouts import sample, sample_alone
 
 
 def reverse_kl(student: Tensor, teacher: Tensor) -> Tensor:
@@ -36,8 +37,8 @@ class OnPolicyDistill(CausalLM):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.check_second_model(self.options.teacher)
-        if self.usual_metrics[0] in (config.eval.metrics or []):
+        check_second_model(self.options.teacher, self.tokenizer, self.max_length)
+        if self.usual_metrics[0] in self.config.metric_names:
             self.best_metric = "kl"
 
     def encode(self, fields: Fields) -> list[Example]:
@@ -45,16 +46,16 @@ class OnPolicyDistill(CausalLM):
             return examples
         raise UserError("there is no prompt to sample from. Give the row `prompt` or `messages`.")
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: PreTrainedModel) -> None:
         super().prepare(model)
         self.teacher = self.load_frozen(self.options.teacher, beside=model)
 
-    def rollout(self, model: Any, examples: list[Example], step: int) -> list[Example]:
+    def rollout(self, model: PreTrainedModel, examples: list[Example], step: int) -> list[Example]:
         options = self.options
         groups = sample(self, model, examples, options.samples, options.max_new_tokens, options.temperature)
         return [drawn for group in groups for drawn in group]
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores = super().score(model, batch)
         if isinstance(batch.examples[0], Sample):
             per_token = scores.map_logits(reverse_kl, super().score(self.teacher, batch))
@@ -63,7 +64,7 @@ class OnPolicyDistill(CausalLM):
             scores.values |= self.measure(model, batch.examples)
         return scores
 
-    def measure(self, model: Any, examples: list[Example]) -> dict[str, Any]:
+    def measure(self, model: PreTrainedModel, examples: list[Example]) -> dict[str, Any]:
         """In evaluation, the same KL on one sample of each prompt."""
         groups = sample_alone(self, model, examples, 1, self.options.max_new_tokens, self.options.temperature)
         samples: list[Example] = [drawn for [drawn] in groups]

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForQuestionAnswering
+from transformers import AutoModelForQuestionAnswering, PreTrainedModel
 
-from errors import UserError
-from limits import limited
-from loading.columns import Fields
-from loading.examples import Batch, Example, pad_encodings
-from loading.sources import RowSource
-from loading.spans import has_no_answer, read_spans
-from modeling.transfers import read
-from runners.classifier import ClassifierRunner
-from tasks.base import Scores, Task
+from plainloop.batch import Batch, Example, pad_encodings
+from plainloop.config import RunConfig, limited, with_defaults
+from plainloop.data.fields import Fields
+from plainloop.data.rows import RowSource
+from plainloop.data.spans import has_no_answer, read_spans
+from plainloop.errors import UserError
+from plainloop.runners.classifier import ClassifierRunner
+from plainloop.scores import Scores
+from plainloop.tasks.base import Task
 
 
 class QuestionAnswering(Task):
@@ -35,12 +35,13 @@ class QuestionAnswering(Task):
         max_answer_tokens: int = limited(30, at_least=1)
         may_abstain: bool | None = None  # Whether it may answer with nothing. null: if a set's first rows do.
 
+    def resolve(self, config: RunConfig) -> RunConfig:
+        return super().resolve(with_defaults(config, {"eval.normalizer": "squad"}))
+
     def study(self, sources: list[RowSource]) -> None:
         if self.options.may_abstain is None:
             rows = (Fields(row, self.config.data.columns, False) for own in sources for row in islice(own, 1000))
-            self.options.may_abstain = self.config.task_options["may_abstain"] = any(map(has_no_answer, rows))
-        if self.config.eval.normalizer == "none":
-            self.config.eval.normalizer = "squad"
+            self.options.may_abstain = any(map(has_no_answer, rows))
 
     def encode(self, fields: Fields) -> list[Example]:
         question, context = fields.text("question").strip(), fields.text("context")
@@ -82,20 +83,19 @@ class QuestionAnswering(Task):
         tensors = pad_encodings([example.inputs for example in examples], self.pad_id)
         return tensors | {"spans": torch.tensor([example.inputs["span"] for example in examples])}
 
-    def make_runner(self, model: Any) -> ClassifierRunner:
+    def make_runner(self, model: PreTrainedModel) -> ClassifierRunner:
         def both_ends(output: Any) -> Tensor:
             return torch.stack([output.start_logits, output.end_logits], -1)
 
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length, both_ends)
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         logits = self.runner_for(model).logits({name: batch[name] for name in batch.tensors if name != "spans"}, batch)
         logits = logits.masked_fill(batch["attention_mask"][..., None] == 0, -torch.inf)  # Else padding would count.
         loss = F.cross_entropy(logits, batch["spans"], reduction="none").mean(1)
         if model.training:
             return Scores(loss)
-        logits, _ = read(logits, loss)
-        return Scores(loss, predictions=list(map(self.best_span, batch.examples, logits.numpy())))
+        return Scores(loss, predictions=list(map(self.best_span, batch.examples, logits.detach().cpu().numpy())))
 
     def best_span(self, example: Example, logits: np.ndarray) -> dict[str, Any]:
         """A window's likeliest span, with its merit and that of no answer."""

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from scipy.stats import spearmanr
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from loading.columns import Fields
-from loading.examples import Batch, Example, pad_encodings
 from metrics import Metric
-from tasks.base import Scores, Task
+from plainloop.batch import Batch, Example, pad_encodings
+from plainloop.data.fields import Fields
+from plainloop.scores import Scores
+from plainloop.tasks.base import Task
 
 
 class Regression(Task):
@@ -37,7 +38,7 @@ class Regression(Task):
         tensors = pad_encodings([example.inputs for example in examples], self.pad_id)
         return tensors | {"scores": torch.tensor([example.inputs["score"] for example in examples])}
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         inputs = {name: tensor for name, tensor in batch.tensors.items() if name != "scores"}
         predicted = model(**inputs).logits[:, 0].float()
         return Scores((predicted - batch["scores"]) ** 2, predictions=predicted.detach())

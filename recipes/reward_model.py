@@ -5,17 +5,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from errors import UserError
-from loading.columns import Fields
-from loading.conversations import PLAIN, Message, read_conversation, read_tools
-from loading.examples import Batch, Example, pad_encodings
-from loading.pairs import PAIR_ROLES, read_pair
 from metrics import Record, without_text
-from modeling.transfers import read
-from runners.classifier import ClassifierRunner
-from tasks.base import Scores, Task
+from plainloop.batch import Batch, Example, pad_encodings
+from plainloop.data.conversations import PLAIN, Message, read_conversation, read_tools
+from plainloop.data.fields import Fields
+from plainloop.data.pairs import PAIR_ROLES, read_pair
+from plainloop.errors import UserError
+from plainloop.runners.classifier import ClassifierRunner
+from plainloop.scores import Scores
+from plainloop.tasks.base import Task
 
 
 class RewardModel(Task):
@@ -30,8 +30,8 @@ class RewardModel(Task):
 
     def encode(self, fields: Fields) -> list[Example]:
         if fields.predicts and not fields.has("chosen"):
-            fields.predicts = False  # The answer is what is judged, so it must be read.
-            conversations = [read_conversation(fields) or []]
+            with_answer = Fields(fields.source_row, fields.columns, training=False)  # The answer is what is judged.
+            conversations = [read_conversation(with_answer) or []]
         else:
             conversations = read_pair(fields)
         texts = [self.tokenize(messages, read_tools(fields)) for messages in conversations]
@@ -60,17 +60,16 @@ class RewardModel(Task):
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
         return pad_encodings([text for example in examples for text in example.inputs["texts"]], self.pad_id)
 
-    def make_runner(self, model: Any) -> ClassifierRunner:
+    def make_runner(self, model: PreTrainedModel) -> ClassifierRunner:
         return ClassifierRunner.for_text(model, self.tokenizer, self.pad_id, self.max_length)
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         rewards = self.runner_for(model).logits(batch.tensors, batch)[:, 0]
         sizes = [len(example.inputs["texts"]) for example in batch.examples]
         margin = torch.stack([own[0] - own[-1] for own in rewards.split(sizes)])
         scores = Scores(-F.logsigmoid(margin), values={"margin": margin, "preference_accuracy": margin > 0})
         if not model.training:  # A pair's two rewards, or an answer's one.
-            rewards, *_ = read(rewards, scores.loss, *scores.values.values())
-            scores.predictions = [own.squeeze().tolist() for own in rewards.split(sizes)]
+            scores.predictions = [own.squeeze().tolist() for own in rewards.detach().cpu().split(sizes)]
         return scores
 
 

@@ -1,12 +1,12 @@
 """Let some rows count more than others: each row's loss is multiplied by its `weight` column."""
 
-from typing import Any
+from transformers import PreTrainedModel
 
-from errors import UserError
-from loading.columns import Fields
-from loading.examples import Batch, Example
-from tasks.base import Scores
-from tasks.causal_lm import CausalLM
+from plainloop.batch import Batch, Example
+from plainloop.data.fields import Fields
+from plainloop.errors import UserError
+from plainloop.scores import Scores
+from plainloop.tasks.causal_lm import CausalLM
 
 
 class RowWeights(CausalLM):
@@ -20,7 +20,7 @@ class RowWeights(CausalLM):
             example.inputs["weight"] = weight
         return examples
 
-    def score(self, model: Any, batch: Batch) -> Scores:
+    def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores = super().score(model, batch)
         scores.loss = scores.loss * scores.loss.new_tensor([example.inputs["weight"] for example in batch.examples])
         return scores

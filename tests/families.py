@@ -12,16 +12,15 @@ import torch
 import torch.nn.functional as F
 import transformers as tf
 from accelerate import Accelerator
+from harness import evaluating, load_prepared, reduce_batch, save
 from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto as auto
 
-from config import Config, Data, Eval, Generate, Model
-from eval_loop import BatchScorer
-from loading.columns import Fields
-from loading.examples import Batch
-from loading.rows import Row
-from running.modes import evaluating, load_model
-from tasks import load_task
+from plainloop.batch import Batch
+from plainloop.config import Config, Data, Eval, Generate, Model
+from plainloop.data.fields import Fields
+from plainloop.data.rows import Row
+from plainloop.tasks import load_task
 
 # For each kind: the task, the class that builds the model, and the families.
 KINDS = {
@@ -226,12 +225,12 @@ def check(kind, family, **changes):
         config = Config(KINDS[kind][0], Model(folder, 128), Data("train.jsonl"), eval=Eval(generate=generate))
         accelerator, task = Accelerator(cpu=True), load_task(config)
         task.study([NoRows()])
-        model = load_model(accelerator, task)
+        model = load_prepared(accelerator, task)
         examples = [example for row in rows for example in task.encode(Fields(Row("", row), {}, False))]
         for example in examples:
             example.new_tokens = NEW_TOKENS if example.prompt and predictions else 0
         with evaluating(accelerator, model, task):
-            results = BatchScorer(model, task, model.device).reduce(Batch(examples, task.collate(examples)))
+            results = reduce_batch(accelerator, model, task, Batch(examples, task.collate(examples)))
         wanted = torch.stack(losses).detach()
         torch.testing.assert_close(torch.tensor([result["loss"] for result in results]), wanted, rtol=1e-4, atol=1e-4)
         assert not predictions or [result["prediction"] for result in results] == predictions, "Other predictions."
@@ -243,15 +242,21 @@ def check(kind, family, **changes):
         if type(model) is type(own):
             assert (gradient(model) - gradient(own)).norm() <= 1e-3 * gradient(own).norm(), "Another gradient."
         task.score(model.train(), Batch(examples, task.collate(examples))).objective.backward()
-        task.save(model, Path(folder, "saved"))
+        save(task, model, Path(folder, "saved"))
         before, after = (load_file(Path(folder, name, "model.safetensors")) for name in ("", "saved"))
         assert sum(map(torch.numel, before.values())) <= sum(map(torch.numel, after.values())), "Not saved whole."
-    return path_of(task, said.getvalue()) + ("" if predictions else ", loss only")
+    return path_of(task, model, said.getvalue()) + ("" if predictions else ", loss only")
 
 
-def path_of(task, said):
-    path = "packed" if getattr(task, "packed", False) else "row by row" if "run one at a time" in said else "padded"
-    path = "unpadded" if getattr(task.runner, "skips_padding", False) else path
-    path += ", first token" * bool(getattr(task.runner, "first_token_linears", None))
+def path_of(task, model, said):
+    path = (
+        "packed"
+        if getattr(task.runner_for(model), "packed", False)
+        else "row by row"
+        if "run one at a time" in said
+        else "padded"
+    )
+    path = "unpadded" if getattr(task.runner_for(model), "skips_padding", False) else path
+    path += ", first token" * bool(getattr(task.runner_for(model), "first_token_linears", None))
     path += ", generating row by row" * ("generates one row" in said)
     return path + ", whole logits" * ("chunked head does not" in said)

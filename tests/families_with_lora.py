@@ -11,16 +11,15 @@ import pytest
 import torch
 from accelerate import Accelerator
 from cards import HALF_BOUND
+from harness import evaluating, load_prepared, reduce_batch, save
 
-from config import Config, Data, Eval, Generate, Lora, Model
-from errors import UserError
-from eval_loop import BatchScorer
-from loading.columns import Fields
-from loading.examples import Batch
-from loading.rows import Row
-from modeling._exact import in_fp32
-from running.modes import evaluating, load_model
-from tasks import load_task
+from plainloop.batch import Batch
+from plainloop.config import Config, Data, Eval, Generate, Lora, Model
+from plainloop.data.fields import Fields
+from plainloop.data.rows import Row
+from plainloop.errors import UserError
+from plainloop.runners.fp32 import in_fp32
+from plainloop.tasks import load_task
 
 FAILS_BY_ITSELF = "refused, as it fails in bf16 in plain transformers too"
 NOT_READ_BACK = ", but peft cannot load the adapter that it saves"
@@ -52,14 +51,14 @@ def check(kind, family):
         task = load_task(Config("causal_lm", Model(folder, 128, lora=Lora()), Data("train.jsonl"), eval=options))
         if generates is None:
             with pytest.raises(UserError, match="Check precision"):
-                load_model(accelerator, task)
+                load_prepared(accelerator, task)
             return FAILS_BY_ITSELF
-        model = load_model(accelerator, task)
+        model = load_prepared(accelerator, task)
         assert torch.bfloat16 in {parameter.dtype for parameter in model.parameters()}
         for name, parameter in model.named_parameters():
             if "lora_B" in name:  # At zero, an adapter that is skipped would not show.
                 parameter.data.normal_(0, 0.02)
-        task.save(model, adapter := Path(folder, "adapter"))
+        save(task, model, adapter := Path(folder, "adapter"))
         own = peft.PeftModel.from_pretrained(load_in_bf16(kind, folder).float(), adapter, torch_device="cpu").eval()
         learnt = {name: value.cpu() for name, value in model.state_dict().items() if "lora_" in name}
         is_read_back = all(value.equal(own.get_parameter(name)) for name, value in learnt.items())
@@ -78,6 +77,6 @@ def check(kind, family):
         for example in examples:
             example.new_tokens = families.NEW_TOKENS * generates
         with evaluating(accelerator, model, task):
-            results = BatchScorer(model, task, accelerator.device)(batch)
+            results = reduce_batch(accelerator, model, task, batch)
         assert abs(sum(result["loss"] for result in results) / wanted.sum() - 1) < HALF_BOUND, "Another loss in bf16."
-    return families.path_of(task, said.getvalue()) + ("" if is_read_back else NOT_READ_BACK)
+    return families.path_of(task, model, said.getvalue()) + ("" if is_read_back else NOT_READ_BACK)

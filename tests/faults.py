@@ -17,8 +17,8 @@ from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker
 
 import train
-from loading.batches import padded_size
-from tasks.causal_lm import CausalLM
+from plainloop.data.batching import padded_size
+from plainloop.tasks.causal_lm import CausalLM
 
 
 def _is_rank(rank):

@@ -17,7 +17,9 @@ import sys
 import tempfile
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import psutil
@@ -25,9 +27,19 @@ import tiny
 from safetensors.torch import load_file
 
 import train
-from arguments import parse_command
-from loading.sets import load_sets
-from tasks import load_task
+from eval_loop import Evaluator
+from metrics.tokens import token_accuracy
+from plainloop.arguments import parse_arguments
+from plainloop.data.batching import Budget
+from plainloop.data.sets import load_sets
+from plainloop.hardware.budgets import Budgets
+from plainloop.hardware.modes import evaluation_mode
+from plainloop.hardware.parallel import Replicated
+from plainloop.models.save import save_weights
+from plainloop.startup.model import load_model, prepare
+from plainloop.tasks import load_task
+from plainloop.training.step_loss import cache_gradients
+from plainloop.training.steps import load_steps
 
 ROOT = Path(__file__).parent.parent
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -150,6 +162,43 @@ def _main(flags, before):
     sys.exit(train.main(flags))
 
 
+def load_prepared(accelerator, task):
+    """The task's model, after its start-up checks."""
+    model, _ = load_model(accelerator, task)
+    prepare(accelerator, task, model)
+    return model
+
+
+@contextmanager
+def evaluating(accelerator, model, task):
+    prepare(accelerator, task, model)
+    with evaluation_mode(accelerator, model, task.config):
+        yield
+
+
+def reduce_batch(accelerator, model, task, batch):
+    """What evaluation keeps of each example of one batch, with token accuracy. Use it inside `evaluating`."""
+    evaluator = Evaluator(accelerator, task, {}, Budgets(), None, None)
+    results = evaluator.reduce(model, {"token_accuracy": token_accuracy.reduction}, batch.to(accelerator.device))
+    return [task.join_results([example], [result]) for example, result in zip(batch.examples, results, strict=True)]
+
+
+def save(task, model, folder):
+    save_weights(model, folder, task.config.model, added=())
+    task.save_parts(model, folder)
+
+
+def first_step(accelerator, task, model, data, tokens):
+    return next(load_steps(accelerator, task, data, 0, Budget(tokens, task.runner_for(model).shares_prefixes)))
+
+
+def one_update(accelerator, objective, optimizer, step, lr):
+    unsaved = SimpleNamespace(weights_are_changing=lambda: None)
+    if hasattr(objective.task, "step_loss"):
+        step = cache_gradients(accelerator, objective.task, Replicated(accelerator, objective.model), step)
+    return train.train_step(accelerator, objective, optimizer, step, lr, objective.task.config, unsaved)
+
+
 class Results:
     """A run folder."""
 
@@ -209,7 +258,7 @@ class Project:
         return [f"--{k.replace('__', '.')}={v if isinstance(v, str) else json.dumps(v)}" for k, v in keys.items()]
 
     def config(self, **keys):
-        return parse_command(self.flags(**keys))[0]
+        return parse_arguments(self.flags(**keys)).config
 
     def load(self, **keys):
         """The task and the sets, in this process."""

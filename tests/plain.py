@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loading.batches import step_examples
+from plainloop.data.order import step_examples
 
 CONSTANT = {"train__schedule": "constant", "train__warmup": 0}
 

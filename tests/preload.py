@@ -5,11 +5,18 @@ import importlib
 
 import tiny
 
-for name in ("harness", "faults", "pytest", "peft", "torch._dynamo", "rouge_score.rouge_scorer", "tasks.causal_lm"):
+for name in (
+    "harness",
+    "faults",
+    "pytest",
+    "peft",
+    "torch._dynamo",
+    "rouge_score.rouge_scorer",
+    "plainloop.tasks.causal_lm",
+):
     importlib.import_module(name)
 for kind in (kind.replace("-", "_") for kind in tiny.KINDS):
     importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
-importlib.import_module("own_code").describe_code()
-importlib.import_module("arguments").parse_command([])
+importlib.import_module("plainloop.source_code").describe_code(["train", "predict", "plainloop.tasks.causal_lm"])
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()

@@ -4,11 +4,13 @@ import json
 
 import tiny
 
-from config import Config, Data, Eval
-from loading.rows import digest
-from metrics import Record
-from metrics.scoreboard import Scoreboard
-from saving.files import json_lines
+from metrics import BUILT_IN, Record
+from plainloop.config import Config, Data, Eval, RunConfig
+from plainloop.evaluation.catalog import SetMetrics
+from plainloop.evaluation.scoreboard import Scoreboard
+from plainloop.hashes import digest
+from plainloop.reports.runs import Run
+from plainloop.storage.files import json_lines
 
 CONFIGS = {}
 
@@ -16,8 +18,8 @@ CONFIGS = {}
 def skip_the_slow_parts(monkeypatch):
     """For tests with hundreds of runs: nothing waits for the disk, and no config is parsed again."""
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr("config.Config.to_yaml", lambda config: "")
-    monkeypatch.setattr("reporting.runs.load_config", CONFIGS.pop)
+    monkeypatch.setattr("plainloop.config.Config.to_yaml", lambda config: "")
+    monkeypatch.setattr("plainloop.reports.runs.load_config", CONFIGS.pop)
 
 
 def write_run(path, rows, evaluations, metrics=(), vocabulary="same", **options):
@@ -28,15 +30,25 @@ def write_run(path, rows, evaluations, metrics=(), vocabulary="same", **options)
     (path / "config.yaml").write_text(config.to_yaml())
     CONFIGS[path / "config.yaml"] = config
     facts = {"format_version": 1, "total_steps": 100, "finished_step": 100, "data": {}, "machine": {}}
-    facts |= {"vocabulary": vocabulary, "known_columns": [], "working_directory": str(path)}
+    facts |= {"vocabulary": vocabulary, "chat_template": "", "known_columns": [], "working_directory": str(path)}
     (path / "run.json").write_text(json.dumps(facts))
     hashes = [digest(row) for row in rows]
     with json_lines(path / "metrics.jsonl") as log:
         for step, results in evaluations.items():
-            scoreboard = Scoreboard(config, "set")
+            scoreboard = Scoreboard(SetMetrics(RunConfig.of(config), "set", BUILT_IN))
             with json_lines(path / f"predictions/set/step-{step:06d}.jsonl") as write:
-                for index, (row, result) in enumerate(zip(rows, results, strict=True)):
-                    write(scoreboard.add(Record(index, hashes[index], group={"kind": row["kind"]}, **result)))
+                pairs = enumerate(zip(rows, results, strict=True))
+                records = [Record(n, hashes[n], group={"kind": row["kind"]}, **result) for n, (row, result) in pairs]
+                for line in scoreboard.add(records):
+                    write(line)
             for line in scoreboard.result().lines(step):
                 log(line)
     return path
+
+
+def open_run(path):
+    return Run(path, BUILT_IN)
+
+
+def scoreboard_of(metrics, **options):
+    return Scoreboard(SetMetrics(RunConfig(eval=Eval(metrics=metrics, **options)), "set", BUILT_IN))

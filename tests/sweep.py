@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from errors import UserError, brief
+from plainloop.errors import UserError, brief
 
 TITLES = {"causal": "causal_lm", "tower": "causal_lm, with a tower", "lora": "causal_lm, with LoRA in bf16"}
 TITLES |= {"seq2seq": "seq2seq", "classes": "classification", "tags": "token_classification"}

@@ -16,10 +16,10 @@ from harness import Job, Results
 from test_own_files import THEIRS, intact, plant
 
 import train
-from errors import UserError
-from loading.sets import load_sets
+from plainloop.data.sets import load_sets
+from plainloop.errors import UserError
+from plainloop.hardware.processes import accelerator_options
 from report import report
-from running.processes import accelerator_options
 
 pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("processes", [1, 2])

@@ -3,10 +3,10 @@ import sys
 import pytest
 import tiny
 
-from tasks.causal_lm import CausalLM
+from plainloop.models.chat import Chat
 
 TASK = """
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 class Mine(CausalLM):
     def encode(self, fields):
@@ -16,7 +16,7 @@ class Mine(CausalLM):
 
 def test_a_second_start_does_not_tokenize(project, monkeypatch):
     first = list(project.load()[1])
-    monkeypatch.setattr(CausalLM, "encode", lambda *_: pytest.fail("tokenized again"))
+    monkeypatch.setattr(Chat, "encode", lambda *_: pytest.fail("tokenized again"))
     assert list(project.load()[1]) == first
 
 

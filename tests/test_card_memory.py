@@ -7,15 +7,15 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from harness import Job
+from harness import Job, load_prepared
 from stand_in import stand_in
 from test_device_work import shaped
 
 import train
-from config import Lora
-from modeling.lora import add_lora
-from running import budgets, capacity
-from running.modes import load_model
+from plainloop.config import Lora
+from plainloop.hardware import budgets
+from plainloop.models.lora import add_lora
+from plainloop.startup import capacity
 
 
 def kept_for_backward(model, tokens):
@@ -53,7 +53,7 @@ def test_the_budget_leaves_room_for_experts_with_their_adapters_folded_in():
 def frozen_types(project):
     cards.enter("t4")
     task, *_ = project.load(precision="fp16")
-    model = load_model(Accelerator(mixed_precision="fp16"), task)
+    model = load_prepared(Accelerator(mixed_precision="fp16"), task)
     computed_in = {layer.compute_dtype for layer in model.modules() if hasattr(layer, "compute_dtype")}
     frozen = {p.dtype for p in model.parameters() if p.is_floating_point() and not p.requires_grad}
     return frozen | computed_in, {p.dtype for p in model.parameters() if p.requires_grad}
@@ -97,7 +97,9 @@ def grouped_calls(flags, card):
 @pytest.mark.slow
 @pytest.mark.parametrize(("card", "precision"), [("t4", "fp16"), ("bf16", "fp32"), ("bf16", "bf16")])
 def test_an_unpadded_batch_on_the_padded_path_never_gets_the_quadratic_kernel(project, card, precision):
-    project.module("padded", "from tasks.causal_lm import CausalLM\nclass Padded(CausalLM):\n    may_pack = False")
+    project.module(
+        "padded", "from plainloop.tasks.causal_lm import CausalLM\nclass Padded(CausalLM):\n    may_pack = False"
+    )
     keys = {"task": "padded.Padded", "train__max_batch_tokens": 1, "train__max_steps": 1, "data__eval": {}}
     [calls] = Job(project.folder, 1, grouped_calls, project.flags(precision=precision, **keys), card).values
     assert calls == {precision == "bf16"}

@@ -4,9 +4,9 @@ import pytest
 import tiny
 from tokenizers.processors import TemplateProcessing
 
-from errors import UserError
-from modeling.chat import Chat
-from tasks._language_model import mark_targets
+from plainloop.errors import UserError
+from plainloop.models.chat import Chat
+from plainloop.tasks.language_model import mark_targets
 
 ROLES = ["system", "user", "assistant", "user", "assistant"]
 TURNS = [{"role": role, "content": text} for role, text in zip(ROLES, "SABCD", strict=True)]

@@ -7,9 +7,9 @@ from functools import partial
 import faults
 import pytest
 
-from errors import UserError
-from imports import require
-from saving import trackers
+from plainloop.errors import UserError
+from plainloop.imports import require
+from plainloop.startup import checks
 
 LONG = {"prompt": "cat " * 100, "completion": "a"}
 MISTAKES = [
@@ -124,6 +124,6 @@ def test_a_missing_optional_package_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(UserError, match="pip install peft"):
         require("peft", "model.lora")
-    monkeypatch.setattr(trackers, "get_available_trackers", list)
+    monkeypatch.setattr(checks, "get_available_trackers", list)
     with pytest.raises(UserError, match="pip install wandb"):
-        trackers.check_trackers(["wandb"])
+        checks.check_trackers(["wandb"])

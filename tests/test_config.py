@@ -1,9 +1,13 @@
+import re
+from dataclasses import FrozenInstanceError
+
 import pytest
 from harness import ROOT
 
-from arguments import load_config, make_parser, parse_command
-from config import Config
-from errors import UserError
+from plainloop.arguments import load_config, parse_arguments
+from plainloop.config import Config, updated
+from plainloop.errors import UserError
+from train import DEMO
 
 
 def load(tmp_path, text, *flags, encoding="utf-8"):
@@ -20,13 +24,14 @@ def test_yaml_as_people_type_it(tmp_path):
 def test_flags_override_the_file_and_the_result_reads_back(tmp_path):
     config = load(tmp_path, "train: {lr: 1, epochs: 3}", "--train.lr", "1e-5", "--model.lora.r", "4")
     assert (config.train.lr, config.train.epochs, config.model.lora.r) == (1e-5, 3, 4)
-    config.eval.generate.stop, config.model.labels = ["\n", "no", "1e3", "null", "007"], ["007", "1e3", 5]
+    texts = {"eval.generate.stop": ["\n", "no", "1e3", "null", "007"], "model.labels": ["007", "1e3", 5]}
+    config = updated(config, texts)
     assert load(tmp_path, config.to_yaml()) == config
 
 
 def test_the_demo_runs_unless_data_is_given():
-    assert parse_command([])[0].output_dir == "runs/demo"
-    assert parse_command(["--data.eval", "a.jsonl"])[0].data.train is None
+    assert parse_arguments([], demo=DEMO).config.output_dir == "runs/demo"
+    assert parse_arguments(["--data.eval", "a.jsonl"], demo=DEMO).config.data.train is None
 
 
 @pytest.mark.parametrize(
@@ -55,12 +60,43 @@ def test_a_mistake_gets_one_line(tmp_path, text, message):
     assert "\n" not in str(error.value)
 
 
-def test_help_explains_every_key():
-    explained = {action.dest for action in make_parser()._actions if action.help}
-    assert set(Config().flat()) <= explained
+def test_help_explains_every_key(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["--help"])
+    explained = re.findall(r"  --(\S+) \(.*\n      \S", capsys.readouterr().out)
+    assert set(Config().flat()) | {"model.lora.r"} <= set(explained)
+
+
+def test_a_config_is_read_only():
+    with pytest.raises(FrozenInstanceError):
+        Config().train.lr = 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "changes"),
+    [
+        ("--model.lora={merge: true}", {"model.lora.merge": True}),
+        ("--model.kwargs={k: 2}", {"model.kwargs.x": None, "model.kwargs.k": 2}),
+        ("--model.kwargs.k=no", {"model.kwargs.k": False}),
+        ("--model.kwargs.k=a: b", {"model.kwargs.k": "a: b"}),
+        ("--data.train={path: b}", {"data.train.path": "b"}),
+        ("--data.eval.c=123", {"data.eval.c": "123"}),
+        ("--data.eval.b.split=t", {"data.eval.b.split": "t"}),
+        ("--eval.metrics+=b", {"eval.metrics": ["a", "b"]}),
+        ("--seed=010", {"seed": 10}),
+    ],
+)
+def test_a_flag_sets_one_key_of_a_section_and_replaces_any_other_value(tmp_path, flag, changes):
+    text = """
+        model: {lora: {r: 8}, kwargs: {x: 1}}
+        data: {train: {path: a, weight: 2}, eval: {b: {path: y}}}
+        eval: {metrics: [a]}
+    """
+    before, after = load(tmp_path, text).flat(), load(tmp_path, text, flag).flat()
+    assert {key: after.get(key) for key in before | after if after.get(key) != before.get(key)} == changes
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_config_names_samples_that_exist(file):
     data = load_config(file).data
-    assert all((ROOT / path).is_file() for path in [data.train, *data.eval_sources.values()])
+    assert all((ROOT / source.path).is_file() for source in [*data.train_sources, *data.eval_sources.values()])

@@ -10,7 +10,8 @@ import pytest
 import torch
 from harness import ROOT
 
-from arguments import load_config
+from plainloop.arguments import load_config
+from plainloop.tasks import built_in_tasks
 
 LORA = {"model__lora": {"r": 2, "merge": True}}
 GRPO = {"reward": "my_metrics.output_letters", "samples": 3, "max_new_tokens": 4, "beta": 0.1}
@@ -47,9 +48,8 @@ CASES = {
 def test_every_config_task_and_recipe_has_a_case():
     configs = {file.stem: load_config(file) for file in (ROOT / "configs").iterdir()}
     assert {config for config, *_ in CASES.values()} == set(configs)
-    modules = {c.task.rpartition(".")[0] if "." in c.task else f"tasks.{c.task}" for c in configs.values()}
-    files = [*ROOT.glob("tasks/[!_]*.py"), *ROOT.glob("recipes/[!_]*.py")]
-    assert modules == {f"{file.parent.name}.{file.stem}" for file in files} - {"tasks.base", "tasks.plain"}
+    modules = {c.task.rpartition(".")[0] if "." in c.task else c.task for c in configs.values()}
+    assert modules == {*built_in_tasks(), *(f"recipes.{file.stem}" for file in ROOT.glob("recipes/[!_]*.py"))}
 
 
 def shorten_samples(folder):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from harness import Job
 
-from running import cpu_matmul
-from running.cpu_matmul import use_fastest_cpu_matmul
+from plainloop.hardware import cpu_matmul
+from plainloop.hardware.cpu_matmul import use_fastest_cpu_matmul
 
 
 def largest_errors():

@@ -6,7 +6,8 @@ import torch
 from accelerate import Accelerator
 from harness import Job
 
-from running.processes import settle_in
+from plainloop.config import Config
+from plainloop.hardware.processes import configure_process
 
 
 class MallocInfo(ctypes.Structure):
@@ -15,7 +16,7 @@ class MallocInfo(ctypes.Structure):
 
 def mapped_share():
     """Of tensors the size of a layer, the share that glibc maps singly, and so gives back when they are freed."""
-    settle_in(Accelerator(cpu=True), threads=1, fast_matmul=False)
+    configure_process(Accelerator(cpu=True), Config(threads=1, fast_cpu_matmul=False))
     info = ctypes.CDLL(None).mallinfo
     info.restype = MallocInfo
     torch.empty(30 * 2**20, dtype=torch.uint8)  # Freeing this would move all smaller blocks to the heap.

@@ -5,11 +5,12 @@ from collections import Counter
 from itertools import islice
 from types import SimpleNamespace
 
+import plain
 import pytest
 import tiny
 import torch
 import transformers
-from harness import Job
+from harness import Job, evaluating, first_step, load_prepared, one_update, reduce_batch
 from hypothesis import given
 from hypothesis import strategies as st
 from pretend_gpu import counting
@@ -17,14 +18,14 @@ from test_saved_models import MODELS, rows_for
 from torch.utils.flop_counter import FlopCounterMode
 
 import train
-from eval_loop import BatchScorer
-from loading.batches import load_steps
-from loading.examples import Batch, Example
-from modeling import packing
-from modeling.logit_rules import LogitRules
-from running import budgets, meter
-from running.modes import evaluating, load_model
-from running.optimizer import make_optimizer
+from plainloop.batch import Batch, Example
+from plainloop.hardware import budgets
+from plainloop.runners import attention
+from plainloop.runners.logit_rules import LogitRules
+from plainloop.startup.model import prepare
+from plainloop.training import meter
+from plainloop.training.optimizer import make_optimizer
+from plainloop.training.sums import StepSums
 
 
 def ours(waits):
@@ -35,7 +36,7 @@ def ours(waits):
 def reduce(accelerator, model, task, examples):
     batch = Batch(examples, task.collate(examples))
     with evaluating(accelerator, model, task), counting(model, getattr(task, "reference", None)) as counts:
-        counts.results = BatchScorer(model, task, accelerator.device)(batch)
+        counts.results = reduce_batch(accelerator, model, task, batch)
     return counts
 
 
@@ -55,7 +56,7 @@ def test_work_per_new_token_does_not_depend_on_the_rows(project, accelerator, mo
     task, _, sets = project.load(
         model__name=model_folder(kind), data__eval=project.write("many", tiny.chat_rows(64)), **keys
     )
-    model = load_model(accelerator, task)
+    model = load_prepared(accelerator, task)
     settings = {"suppress_tokens": [5], "begin_suppress_tokens": [6], "no_repeat_ngram_size": 2, "min_new_tokens": 99}
     model.generation_config.update(**settings, bad_words_ids=[[7, 8]])
 
@@ -86,7 +87,7 @@ def load_case(project, accelerator, model_folder, case):
     keys |= dict.fromkeys(["data__train", "data__eval"], project.write("rows", rows))
     task, data, sets = project.load(model__name=model_folder("bert" if "class" in task else MODELS[task]), **keys)
     reduce(
-        accelerator, model := load_model(accelerator, task), task, list(sets["eval"])
+        accelerator, model := load_prepared(accelerator, task), task, list(sets["eval"])
     )  # It tries a second model once.
     return model, task, data, sets["eval"]
 
@@ -95,7 +96,7 @@ def load_case(project, accelerator, model_folder, case):
 def test_a_scored_batch_waits_once(project, accelerator, model_folder, case):
     model, task, _, data = load_case(project, accelerator, model_folder, case)
     waits = reduce(accelerator, model, task, list(data)).waits
-    assert len(waits if getattr(task, "packed", False) else ours(waits)) == 1, waits
+    assert len(waits if getattr(task.runner_for(model), "packed", False) else ours(waits)) == 1, waits
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -103,10 +104,10 @@ def test_a_training_step_waits_once(project, accelerator, model_folder, case):
     model, task, data, _ = load_case(project, accelerator, model_folder, case)
     objective, optimizer = train.Objective(model, task), make_optimizer(model, task.config.train)
     for budget, batches in ((1, 5), (10_000, 1)):
-        step = next(load_steps(accelerator, task, data, 0, budget))
+        step = first_step(accelerator, task, model, data, budget)
         with counting(model, getattr(task, "reference", None)) as counts:
-            train.train_step(accelerator, objective, optimizer, step, 1e-3, task.config)
-        waits = counts.waits if getattr(task, "packed", False) else ours(counts.waits)
+            one_update(accelerator, objective, optimizer, step, 1e-3)
+        waits = counts.waits if getattr(task.runner_for(model), "packed", False) else ours(counts.waits)
         assert len(step.batches) == batches and len(waits) == 1, waits
 
 
@@ -155,8 +156,13 @@ def types_in_half_precision(flags):
 
         return call
 
-    torch.nn.functional.scaled_dot_product_attention = watched("keys", attention)
-    torch.nn.functional.grouped_mm = watched("experts", grouped)
+    def prepare_and_watch(*arguments):
+        budgets = prepare(*arguments)  # The start-up checks also run the model as its library does.
+        torch.nn.functional.scaled_dot_product_attention = watched("keys", attention)
+        torch.nn.functional.grouped_mm = watched("experts", grouped)
+        return budgets
+
+    train.prepare = prepare_and_watch
     assert train.main(flags) == 0
     return seen
 
@@ -174,14 +180,27 @@ def test_under_autocast_keys_and_experts_are_in_half_precision(project, model_fo
 
 def test_key_heads_are_repeated_where_no_kernel_takes_them_grouped(project, accelerator, monkeypatch):
     task, _, sets = project.load()
-    model, heads = load_model(accelerator, task), []
-    expected, attention = reduce(accelerator, model, task, list(sets["eval"])).results, packing._sdpa
-    monkeypatch.setattr(packing, "lacks_grouped_kernel", lambda query: True)
+    model, heads = load_prepared(accelerator, task), []
+    expected, sdpa = reduce(accelerator, model, task, list(sets["eval"])).results, attention._sdpa
+    monkeypatch.setattr(attention, "lacks_grouped_kernel", lambda query: True)
     monkeypatch.setattr(
-        packing, "_sdpa", lambda *given, **more: heads.append(given[2].shape[1]) or attention(*given, **more)
+        attention, "_sdpa", lambda *given, **more: heads.append(given[2].shape[1]) or sdpa(*given, **more)
     )
     results = reduce(accelerator, model, task, list(sets["eval"])).results
     assert heads == [4, 4] and [r["loss"] for r in results] == pytest.approx([r["loss"] for r in expected])
+
+
+def test_that_holds_for_a_model_that_is_not_packed_and_for_no_other_in_the_process(project, accelerator, monkeypatch):
+    monkeypatch.setattr(attention, "lacks_grouped_kernel", lambda query: True)
+    task, *_ = project.load()
+    task.may_pack = False
+    model, heads, sdpa = load_prepared(accelerator, task), [], attention._sdpa
+    monkeypatch.setattr(
+        attention, "_sdpa", lambda *given, **more: heads.append(given[2].shape[1]) or sdpa(*given, **more)
+    )
+    ids = torch.arange(5, 12)[None]
+    torch.testing.assert_close(model(ids).logits, plain.load(project.keys["model__name"])[0](ids).logits)
+    assert heads == [4, 4] and transformers.AttentionInterface()["sdpa"] is sdpa
 
 
 def shaped(layers=28, device="meta", **changes):
@@ -236,8 +255,9 @@ def test_all_ranks_plan_for_the_smallest_card(tmp_path):
 
 def test_the_share_of_the_peak_counts_the_products_that_were_made(project, accelerator, monkeypatch):
     task, data, _ = project.load()
-    model, step = load_model(accelerator, task), next(load_steps(accelerator, task, data, 0, 100))
-    monkeypatch.setattr(meter, "card_name", lambda device: "NVIDIA H100 80GB HBM3")
+    model, sums = load_prepared(accelerator, task), StepSums()
+    step = first_step(accelerator, task, model, data, 100)
+    monkeypatch.setattr(meter, "gpu_name", lambda device: "NVIDIA H100 80GB HBM3")
     monkeypatch.setattr(meter, "peak_memory_gb", lambda: 1.5)
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=iter([0, 2]).__next__))
     measuring = meter.Meter(SimpleNamespace(num_processes=1, device=None, mixed_precision="bf16"), model)
@@ -245,9 +265,9 @@ def test_the_share_of_the_peak_counts_the_products_that_were_made(project, accel
         display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **k: 2 * a[0] * a[1] * b[1]}
     ) as flops:
         for batch in step.batches:
-            task.score(model, batch).objective.backward()
+            train.Objective(model, task)(batch, sums).backward()
     products = sum(
         count for op, count in flops.get_flop_counts()["Global"].items() if "bmm" not in str(op) and "mm" in str(op)
     )
-    values = measuring.read(step)
+    values = measuring.read(step, sums.result(accelerator, step, torch.zeros(())))
     assert values["share_of_peak"] == pytest.approx(products / 2 / 989e12, abs=0) and values["peak_memory_gb"] == 1.5

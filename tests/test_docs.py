@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from harness import ROOT, Job, Launch, run_script, write_blocks
 
-from config import Config
+from plainloop.config import Config
 
 
 def test_every_example_on_the_extending_page_is_tested_here(tmp_path):
@@ -65,7 +65,7 @@ def test_the_metrics_on_the_extending_page(project):
 @pytest.mark.slow
 def test_gather_alone_beside_a_projects_own_config_and_metrics(project):
     write_blocks("docs/own-loop.md", project.folder)
-    shutil.copy(ROOT / "gather.py", project.folder)
+    shutil.copy(ROOT / "plainloop/gather.py", project.folder)
     output = Launch(["score.py", project.keys["model__name"], "eval.jsonl"], 2, folder=project.folder).wait()
     model, tokenizer = plain.load(project.keys["model__name"])
     rows = [torch.tensor(tokenizer(row["prompt"])["input_ids"]) for row in project.eval_rows]

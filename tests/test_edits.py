@@ -16,7 +16,7 @@ import train
 TASK = """
 import dataclasses, torch
 from transformers import AutoModelForCausalLM
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 class Mine(CausalLM):
     def score(self, model, batch):
@@ -158,7 +158,7 @@ def test_another_optimizer_with_a_rate_for_each_group_follows_the_schedule_acros
 OPTIONS = """
 from dataclasses import dataclass
 import helper
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 class Mine(CausalLM):
     @dataclass

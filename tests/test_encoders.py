@@ -14,15 +14,15 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers as tf
-from harness import ROOT, write_blocks
+from harness import ROOT, first_step, load_prepared, one_update, write_blocks
 from PIL import Image
 from test_predict import label, lines_of
 from test_recipes import check_every_split, classifier, pairs, use  # noqa: F401
 
 import train
-from loading.batches import load_steps, step_examples
-from loading.examples import Batch
-from running.modes import load_model, seed_everything
+from plainloop.batch import Batch
+from plainloop.data.order import step_examples
+from plainloop.rng import seed_everything
 
 EMBEDDING = "recipes.embedding.Embedding"
 SPANS = "recipes.question_answering.QuestionAnswering"
@@ -107,7 +107,8 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
     task, data, _ = project.load(
         model__name=model_folder("bert", **dropout), train__batch_size=12, train__max_grad_norm=0
     )
-    model, step = load_model(accelerator, task), next(load_steps(accelerator, task, data, 0, budget))
+    model = load_prepared(accelerator, task)
+    step = first_step(accelerator, task, model, data, budget)
     vectors = []
     for number, batch in enumerate(step.batches):
         seed_everything(0, 1, 0, 1 + number)
@@ -117,7 +118,7 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
     wanted, before = torch.autograd.grad(loss, used), [parameter.detach().clone() for parameter in used]
     optimizer = torch.optim.SGD(used, lr=task.config.train.lr)
     task.vectors = calls = Mock(wraps=task.vectors)
-    found, _ = train.train_step(accelerator, train.Objective(model, task), optimizer, step, 1.0, task.config)
+    found = one_update(accelerator, train.Objective(model, task), optimizer, step, 1.0).loss
     assert len(step.batches) in batches and found == pytest.approx(loss.item(), abs=1e-5)
     assert calls.call_count == passes * len(step.batches) and not model.get_input_embeddings().sparse
     torch.testing.assert_close(
@@ -243,10 +244,10 @@ def test_masks_are_new_in_each_epoch_and_the_head_sees_only_them(project, accele
     assert not any(one[1].equal(other[1]) for one, other in zip(first, second, strict=True))
     shown = torch.cat([ids[places] for ids, places in first + second])
     assert len(shown) == 44 * 30 and (shown == task.mask_id).float().mean() == pytest.approx(0.8, abs=0.03)
-    model, rows = load_model(accelerator, task), []
+    model, rows = load_prepared(accelerator, task), []
     model.vocab_transform.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:-1].numel()))
     task.score(model, Batch(examples := list(data)[:3], task.collate(examples)))
-    assert rows == [90] and task.runner.head.linear is model.vocab_projector
+    assert rows == [90] and task.runner_for(model).head.linear is model.vocab_projector
 
 
 def windows_of(tokenizer, row, length, overlap):

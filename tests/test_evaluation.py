@@ -6,9 +6,9 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from harness import load_prepared
 
 import eval_loop
-from running.modes import load_model
 
 
 def small_windows():
@@ -69,7 +69,7 @@ def test_each_group_scores_as_it_does_alone(project):
 def test_groups_add_no_forward_pass(project, accelerator):
     def passes(**keys):
         task, _, sets = project.load(eval__metrics=["rouge"], eval__generate__max_new_tokens=3, **keys)
-        model, calls = load_model(accelerator, task), []
+        model, calls = load_prepared(accelerator, task), []
         model.base_model.register_forward_hook(lambda *_: calls.append(1))
         result = eval_loop.evaluate(accelerator, model, task, sets["eval"])
         assert model.training

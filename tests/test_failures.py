@@ -10,8 +10,7 @@ import pytest
 import torch
 from harness import Results
 
-from loading.rows import digest
-from loading.sources import hash_file
+from plainloop.hashes import digest, hash_file
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -6,12 +6,12 @@ import pytest
 import tiny
 import torch
 import transformers as tf
+from harness import evaluating
 from peft import AutoPeftModel
 from transformers.masking_utils import causal_mask_function
 
-from errors import UserError
-from modeling import packing
-from running.modes import evaluating
+from plainloop.errors import UserError
+from plainloop.runners import attention, packing
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 LONGROPE = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}
@@ -65,7 +65,7 @@ def wrong_windows_in_decoding(patch):
 
 
 def wrong_masks(patch):
-    attend = packing._sdpa
+    attend = attention._sdpa
     patch.setattr(packing.Packed, "attend", lambda _, *states, mask, **rest: attend(*states, None, **rest)[0])
 
 
@@ -91,7 +91,7 @@ def test_the_start_up_check_finds_a_fault(project, model_folder, accelerator, mo
     if fault:
         fault(monkeypatch)
     with torch.autocast("cpu", torch.bfloat16), evaluating(accelerator, model.to(dtype), task):
-        assert task.packed == (fault is None)
+        assert task.runner_for(model).packed == (fault is None)
     assert model.config.sliding_window == 100 and {p.dtype for p in model.parameters()} == {dtype}
 
 

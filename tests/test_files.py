@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config import Config, Data, Source
-from errors import UserError
-from loading.columns import Fields
-from loading.rows import MAX_ROW_CHARACTERS
-from loading.sources import open_source, open_sources
+from plainloop.config import Data, RunConfig, Source
+from plainloop.data.fields import Fields
+from plainloop.data.rows import MAX_ROW_CHARACTERS
+from plainloop.data.sources import open_source, open_sources
+from plainloop.errors import UserError
 
 COLUMNS = ["prompt", "completion"]
 AWKWARD = ["NA", "null", "007", "1.50", "2024-03-01", "=1+1", " a ", '"', "a,b;c\td", "a\r\nb\n", "\u2028", "prompt "]
@@ -32,9 +32,8 @@ VALUE = st.recursive(
 
 
 def read(source, **options):
-    rows = list(
-        open_source(source if isinstance(source, Source) else str(source), Config(data=Data(**options)), COLUMNS)
-    )
+    source = source if isinstance(source, Source) else Source(str(source))
+    rows = list(open_source(source, RunConfig(data=Data(**options)), COLUMNS))
     if problems := [f"{row.where}: {row.problem}" for row in rows if row.problem]:
         raise UserError("\n".join(problems))
     return rows
@@ -181,7 +180,7 @@ def test_a_split_by_fraction_is_seeded_and_shares_no_row(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(str(n % 100) for n in range(200)))
 
     def split(seed):
-        train, sets = open_sources(Config(data=Data(str(tmp_path / "a.txt"), eval_fraction=0.1), seed=seed), [])
+        train, sets = open_sources(RunConfig(data=Data(str(tmp_path / "a.txt"), eval_fraction=0.1), seed=seed), [])
         return [[row.data["text"] for row in source] for source in (train, sets["heldout"])]
 
     train, held = split(0)

@@ -25,13 +25,14 @@ from harness import ROOT, Job, Results
 from huggingface_hub import ModelCard
 from test_configs_on_a_card import use_case
 
-from errors import UserError
 from eval_loop import evaluate
-from loading.sets import load_sets
 from metrics import Metric
+from plainloop.config import updated
+from plainloop.data.sets import load_sets
+from plainloop.errors import UserError
+from plainloop.tasks import load_task
+from plainloop.tasks.causal_lm import CausalLM
 from report import report
-from tasks import load_task
-from tasks.causal_lm import CausalLM
 from train import fit, start_processes, train
 
 
@@ -55,7 +56,7 @@ def fit_and_pickle(project):
 def test_the_model_that_comes_back_holds_nothing_of_ours(project, model_folder, case):
     use_case(project, model_folder, case)
     named, attention, is_checkpointed = in_a_process(project, fit_and_pickle)
-    assert not [name for name in named if name.startswith(("modeling.", "running.", "runners."))]
+    assert not [name for name in named if name.startswith("plainloop.")]
     assert "torch.nn.modules.linear" in named and attention == "sdpa" and not is_checkpointed
 
 
@@ -166,11 +167,13 @@ def fit_with_objects(project):
         def letters(record):
             return len(record.prediction)
 
-        longest = Metric(lambda record: {"each": [len(record.prediction)]}, lambda sums: max(sums["each"]))
+        longest = sys.modules["__main__"].longest = Metric(
+            lambda record: {"each": [len(record.prediction)]}, lambda sums: max(sums["each"])
+        )
         config = asdict(project.config(train__max_steps=1, report=True, eval__generate__max_new_tokens=3))
         config["data"]["train"] = {"path": "train.jsonl", "map": lambda row: row | {"prompt": row["prompt"] + suffix}}
         config["eval"]["metrics"] = [letters, longest]
-        return lambda longest=longest, **options: fit(config | {"task": Scaled}, **options)
+        return lambda **options: fit(config | {"task": Scaled}, **options)
 
     first = make(1, "")()
     assert make(1, "")().scores == first.scores and {"eval_eval_letters", "eval_eval_longest"} <= set(first.scores)
@@ -190,8 +193,8 @@ def test_objects_are_taken_and_an_edit_is_never_passed_off_as_the_finished_run(p
 
 def fit_with_a_mean(project):
     config = project.config(train__max_steps=1, eval__generate__max_new_tokens=3)
-    config.eval.metrics = [letters := lambda record: len(record.prediction)]
-    return fit(config).scores["eval_eval_letters"], letters.__name__
+    letters = sys.modules["__main__"].letters = lambda record: len(record.prediction)
+    return fit(updated(config, {"eval.metrics": [letters]})).scores["eval_eval_letters"], letters.__name__
 
 
 def test_another_process_can_report_on_a_metric_that_was_an_object(project):

@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from harness import Job
 from torch.utils.data import DataLoader
 
-from gather import distributed_concat, distributed_concat_with_sizes, reduce_rows
+from plainloop.gather import distributed_concat, distributed_concat_with_sizes, reduce_rows
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.complex64]
 

@@ -1,20 +1,21 @@
 """The chunked head and packed rows against each model's own logits and gradients."""
 
+from dataclasses import replace
+
 import plain
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import evaluating, first_step, load_prepared, one_update
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from loading.batches import load_steps
-from loading.examples import Batch
-from modeling import head
-from modeling.packing import pack
-from running.modes import Objective, evaluating, load_model
-from running.optimizer import make_optimizer
-from train import train_step
+import train
+from plainloop.batch import Batch
+from plainloop.runners import head
+from plainloop.runners.packing import pack
+from plainloop.training.optimizer import make_optimizer
 
 PACKED = {"llama": True, "qwen3": True, "gpt2": True, "granite": True, "mixtral": True, "gemma2": False, "mamba": False}
 
@@ -26,7 +27,7 @@ def small_chunks(monkeypatch):
 
 def one_batch(project, accelerator, **keys):
     task, data, _ = project.load(**keys)
-    model, examples = load_model(accelerator, task), list(data)
+    model, examples = load_prepared(accelerator, task), list(data)
     return task, model, Batch(examples, task.collate(examples))
 
 
@@ -36,8 +37,8 @@ def test_loss_and_gradients_are_the_models_own(project, accelerator, model_folde
     task, model, batch = one_batch(
         project, accelerator, model__name=model_folder(kind), train__label_smoothing=smoothing
     )
-    assert task.head.linear is not None and task.packed == PACKED[kind]
-    assert task.decodes_padded == (kind == "gemma2")
+    assert task.runner_for(model).head.linear is not None and task.runner_for(model).packed == PACKED[kind]
+    assert task.runner_for(model).decodes_padded == (kind == "gemma2")
     loss = task.score(model, batch).objective / len(batch["targets"])
     loss.backward()
     reference, tokenizer = plain.load(model_folder(kind))
@@ -52,9 +53,9 @@ def test_loss_and_gradients_are_the_models_own(project, accelerator, model_folde
 def test_reductions_see_the_models_own_logits_in_chunks(project, accelerator, model_folder, kind):
     task, model, batch = one_batch(project, accelerator, model__name=model_folder(kind))
     chunks = []
-    task.reductions = {"spy": lambda logits, targets: chunks.append(logits.clone()) or targets}
+    reductions = {"spy": lambda logits, targets: chunks.append(logits.clone()) or targets}
     with evaluating(accelerator, model, task):
-        scores = task.score(model, batch)
+        scores = task.score(model, replace(batch, measured=model, reductions=reductions))
         logits, targets = plain.all_logits_and_targets(*plain.load(model_folder(kind)), project.train_rows)
     assert max(map(len, chunks)) == 7
     torch.testing.assert_close(torch.cat(chunks), logits, atol=1e-4, rtol=1e-4)
@@ -121,11 +122,9 @@ def test_any_function_of_the_scores_has_the_gradient_that_whole_logits_give(name
 @pytest.mark.parametrize(("keys", "of_the_release"), [({}, 58_152_960), ({"model__lora": {"r": 2}}, 42_169_856)])
 def test_a_plain_step_multiplies_no_more_than_in_the_release(project, accelerator, keys, of_the_release):
     task, data, _ = project.load(train__batch_size=22, **keys)
-    model = load_model(accelerator, task)
-    objective, optimizer = Objective(model, task), make_optimizer(model, task.config.train)
+    model = load_prepared(accelerator, task)
+    objective, optimizer = train.Objective(model, task), make_optimizer(model, task.config.train)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **rest: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        train_step(
-            accelerator, objective, optimizer, next(load_steps(accelerator, task, data, 0, 640)), 0.1, task.config
-        )
+        one_update(accelerator, objective, optimizer, first_step(accelerator, task, model, data, 640), 0.1)
     assert 0 < counter.get_total_flops() <= of_the_release

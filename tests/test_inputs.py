@@ -9,7 +9,7 @@ import transformers as tf
 from harness import write_blocks
 from test_chat import TOOLS
 
-from errors import UserError
+from plainloop.errors import UserError
 
 ANSWERS = ["NA", "null", "007", "1.50", None, "2024-03-01"]
 WITH_TOOLS = {"model__chat_template": TOOLS.replace("tool.function.name", "tool.function | tojson")}

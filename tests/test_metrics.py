@@ -7,21 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from seqeval.metrics import f1_score as seqeval_f1
+from simulated import scoreboard_of
 from sklearn.metrics import accuracy_score, f1_score
 
-from config import Config, Eval
 from metrics import Record
 from metrics.normalizers import basic, words
-from metrics.scoreboard import Scoreboard
 
 TEXT = st.lists(st.sampled_from(["the", "The", "cat", "sat,", "it's", "3.5", "mat."]), max_size=9).map(" ".join)
 PAIRS = st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=6)
 
 
 def score(name, pairs, values=None, **options):
-    scoreboard = Scoreboard(Config(eval=Eval(metrics=[name], **options)), "set")
+    scoreboard = scoreboard_of([name], **options)
     for reference, prediction in pairs:
-        scoreboard.add(Record(reference=reference, prediction=prediction, values=values or {}))
+        scoreboard.add([Record(reference=reference, prediction=prediction, values=values or {})])
     return scoreboard.result().scores[name]
 
 

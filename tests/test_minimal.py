@@ -14,8 +14,9 @@ from harness import ROOT, Job, Launch, Results, run_script
 def alone(project):
     """Four steps, of which the last has fewer rows than three ranks. The rate is high enough to tell them apart."""
     (folder := project.folder / "alone").mkdir()
-    shutil.copy(ROOT / "gather.py", folder)
-    (folder / "minimal.py").write_text((ROOT / "minimal.py").read_text().replace("= 2e-5", "= 2e-3"))
+    shutil.copy(ROOT / "plainloop/gather.py", folder)
+    code = (ROOT / "minimal.py").read_text().replace("from plainloop.gather", "from gather")
+    (folder / "minimal.py").write_text(code.replace("= 2e-5", "= 2e-3"))
     project.keys |= {
         "data__train": project.write("train", tiny.chat_rows(98)),
         "train__batch_size": 32,

@@ -10,14 +10,13 @@ import faults
 import plain
 import pytest
 import torch
-from harness import ROOT, Job, Results, run_script, write_blocks
+from harness import ROOT, Job, Results, load_prepared, run_script, write_blocks
 
 import train
 from eval_loop import evaluate
-from loading.sets import load_sets
-from modeling.pretrained import frozen_copy
-from running.model_loading import load_prepared_model
-from tasks import load_task
+from plainloop.data.sets import load_sets
+from plainloop.models.load import frozen_copy
+from plainloop.tasks import load_task
 
 STATE = '    state = {"model": model, "optimizer": optimizer, "task": task}\n'
 STEP_DONE = "            progress.step = step.number\n"
@@ -79,7 +78,7 @@ def test_the_average_in_the_docs(project, processes, registered):
 
 
 STEEP = """
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 class Steep(CausalLM):
     def score(self, model, batch):
@@ -108,7 +107,7 @@ def test_skipping_a_spike_in_the_docs(project, processes, shard):
 
 
 def test_logging_two_models_at_one_step_is_refused(project):
-    line = 20 * " " + "scores = evaluate_sets(accelerator, model, folder, eval_sets, progress, generate, workers)\n"
+    line = 20 * " " + "scores = evaluate_sets(evaluator, model, data, folder, progress.step, generate)\n"
     edit_loop(project, (line, line * 2))
     assert "was already evaluated at step 0" in run(project, code=1).output
 
@@ -117,7 +116,10 @@ def test_logging_two_models_at_one_step_is_refused(project):
     ("part", "message"),
     [
         ("3", "needs the methods state_dict and load_state_dict"),
-        ("type('A', (), {'state_dict': lambda _: {'a': config}, 'load_state_dict': id})()", "(config.Config)"),
+        (
+            "type('A', (), {'state_dict': lambda _: {'a': config}, 'load_state_dict': id})()",
+            "(plainloop.config.RunConfig)",
+        ),
     ],
 )
 def test_a_state_that_cannot_be_saved_is_refused_before_step_1(project, part, message):
@@ -127,7 +129,7 @@ def test_a_state_that_cannot_be_saved_is_refused_before_step_1(project, part, me
 
 COUNTING = """
 import torch
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 class Counting(CausalLM):
     rows = torch.zeros(())
@@ -178,7 +180,7 @@ def test_with_a_tasks_state_only_an_error_between_steps_saves(project):
 def test_evaluating_a_second_model_leaves_dpos_reference_alone(project, accelerator):
     rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "a"} for row in project.eval_rows]
     task, _, sets = project.load(task="recipes.dpo.Preference", data__train=None, data__eval=project.write("p", rows))
-    model = load_prepared_model(accelerator, task)
+    model = load_prepared(accelerator, task)
     reference = task.reference
     model.lm_head.weight.data *= 1.5
     first, copy, again = (
@@ -189,7 +191,7 @@ def test_evaluating_a_second_model_leaves_dpos_reference_alone(project, accelera
 
 def test_a_second_model_gets_every_metric_and_its_own_text(project, accelerator, model_folder):
     task, _, sets = project.load(eval__metrics=["token_accuracy"], eval__generate={"always": True, "max_new_tokens": 4})
-    load_prepared_model(accelerator, task)
+    load_prepared(accelerator, task)
     other, _ = plain.load(model_folder("gemma2"))
     scores = evaluate(accelerator, other, task, sets["eval"], file := project.folder / "other.jsonl").scores
     keys = {"model__name": model_folder("gemma2"), "eval__generate": {"always": True, "max_new_tokens": 4}}
@@ -209,7 +211,7 @@ def test_a_part_that_is_kept_in_evaluation_mode_stays_so(project, model_folder, 
 
 MASKING = """
 import random, numpy, torch
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 class Masking(CausalLM):
     def collate(self, examples):
@@ -243,7 +245,7 @@ def test_an_examples_own_generator_draws_alike_on_any_split(project):
 
 SMALL_BATCHES = {"train__max_batch_tokens": 50, "eval__max_batch_tokens": 50}
 OWN_TASK = """
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 
 def copies():
     return {}
@@ -258,7 +260,7 @@ def train(
 
 def test_a_task_that_is_defined_in_train_py_gets_new_tokens_after_an_edit(project):
     for copies in (1, 2):
-        edit_loop(project, ("def train(\n", OWN_TASK.format(copies)), ("= load_task(config)", "= Mine(config)"))
+        edit_loop(project, ("def train(\n", OWN_TASK.format(copies)), ("= load_task(", "= Mine("))
         assert len(run(project, f"run-{copies}", train__batch_size=22).losses()) == copies
 
 
@@ -341,7 +343,7 @@ def test_a_metric_that_says_it_needs_no_text_and_reads_it_is_refused(project):
 @pytest.mark.parametrize("predictions", ["[]", "['a'] * (len(batch.examples) - 1)", "scores.loss[1:]"])
 def test_too_few_predictions_are_refused(project, predictions):
     code = f"""
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
 
         class Short(CausalLM):
             def score(self, model, batch):
@@ -358,7 +360,7 @@ def test_a_hook_on_a_module_sees_the_packed_sequence(project, accelerator, may_p
     task = load_task(project.config())
     task.may_pack = may_pack
     _, sets = load_sets(task)
-    model, seen = load_prepared_model(accelerator, task), []
+    model, seen = load_prepared(accelerator, task), []
     model.model.norm.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     evaluate(accelerator, model, task, sets["eval"])
     assert seen == [rows]

@@ -11,13 +11,13 @@ import cards
 import pytest
 import torch
 from harness import ROOT
+from simulated import open_run
 
 import eval_loop
-from config import Train
-from loading.examples import Batch
-from reporting.runs import Run
-from running.optimizer import make_optimizer
-from saving import _shared_disk
+from plainloop.batch import Batch
+from plainloop.config import Train
+from plainloop.storage import shared_disk as _shared_disk
+from plainloop.training.optimizer import make_optimizer
 
 
 def own_disk():
@@ -39,7 +39,7 @@ def test_no_copy_to_apples_gpu_is_left_to_finish_later():
         Batch([], {"ids": (tensor := Mock())}).to(torch.device(device))
         tensor.to.assert_called_once_with(torch.device(device), non_blocking=non_blocking)
     source = [file for file in [*ROOT.glob("*.py"), *ROOT.glob("[!.]*/*.py")] if file.parent.name != "tests"]
-    assert [file.name for file in source if "non_blocking" in file.read_text()] == ["examples.py"]
+    assert [file.name for file in source if "non_blocking" in file.read_text()] == ["tensors.py"]
 
 
 def test_on_apples_gpu_the_optimizer_is_not_fused(monkeypatch):
@@ -58,7 +58,7 @@ def test_loader_workers_start_once_for_all_evaluations(project):
         "signing",
         """
         import os
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
 
         class Signing(CausalLM):
             def collate(self, examples):
@@ -82,7 +82,7 @@ def test_an_fp16_overflow_and_a_score_that_is_no_number_are_written_as_json(proj
     project.module(
         "steep",
         """
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
 
         class Steep(CausalLM):
             def score(self, model, batch):
@@ -95,7 +95,7 @@ def test_an_fp16_overflow_and_a_score_that_is_no_number_are_written_as_json(proj
     lines = {file.name: strict_lines(file) for file in run.path.rglob("*.jsonl")}
     assert lines["metrics.jsonl"][0]["nothing"] is None and lines["metrics.jsonl"][1]["grad_norm"] is None
     assert json.loads((run.path / "report.json").read_text(), parse_constant=pytest.fail)
-    read = Run(run.path)
+    read = open_run(run.path)
     assert math.isnan(read.log[0]["nothing"])
     assert math.isnan(list(read.predictions("eval", 0))[3]["counts"]["nothing"]["sum"])
 

@@ -3,7 +3,7 @@
 import faults
 import pytest
 
-from errors import UserError
+from plainloop.errors import UserError
 from report import report
 
 pytestmark = pytest.mark.slow

@@ -15,8 +15,8 @@ from simulated import write_run
 from test_report import HOSTILE, hurt_run, labelled
 from test_saved_models import MODELS, rows_for
 
+from plainloop.reports.views import word_errors
 from report import report
-from reporting.views import word_errors
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="Needs chromium on the PATH.")]
 OFF_SCREEN = """[...document.querySelectorAll('td, th, dd, figure')]

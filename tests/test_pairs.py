@@ -13,8 +13,9 @@ from harness import ROOT, Job, Results
 from test_configs_on_a_card import CASES, use_calmer_model, use_case
 
 import train
-from arguments import load_config
-from tasks import Task, load_task_class
+from plainloop.arguments import load_config
+from plainloop.config import Given
+from plainloop.tasks import load_task_class
 
 CONFIGS = {name: load_config(ROOT / f"configs/{name}.yaml") for name, case in CASES.items() if name == case[0]}
 FEATURES = {
@@ -43,14 +44,14 @@ def drawing(row):
 
 def refusal(case):
     """The words that a case must be refused with, if any."""
-    task = load_task_class(CONFIGS[case["config"]].task)
+    task = load_task_class(CONFIGS[case["config"]].task, Given())
     if case["adapter"] == "qlora" and case["shard"]:
         return "cannot share out quantized weights"
     if case["tokens"] and "teacher" in CONFIGS[case["config"]].task_options:
         return "has another vocabulary"
     if case["tokens"] and not task.has_tokenizer:
         return "has no tokenizer"
-    if case["output"] == "samples" and task.generate is Task.generate:
+    if case["output"] == "samples" and not hasattr(task, "generate"):
         return "does not fit the task"
     if case["output"] and ("choices" if case["output"] == "choices" else "text") not in task.produces:
         return "does not fit the task"
@@ -105,7 +106,7 @@ def set_up(project, model_folder, case):
     if (case["config"], case["precision"]) == ("dpo", "bf16"):
         use_calmer_model(project, model_folder)
     config, keys = CONFIGS[case["config"]], project.keys
-    task = load_task_class(config.task)
+    task = load_task_class(config.task, Given())
     project.module("own", OWN_CODE.format(module=task.__module__, name=task.__name__))
     keys |= {"train__max_steps": 3, "train__lr": 1e-3, "data__workers": 0, "precision": case["precision"]}
     keys |= {"train__shard": case["shard"], "train__gradient_checkpointing": case["checkpointing"]}
@@ -121,7 +122,7 @@ def set_up(project, model_folder, case):
 
     own = {"map": "own.drawing"} if case["map"] else {}
     [source] = config.data.train_sources
-    source = ({"path": source} if isinstance(source, str) else vars(source)) | own
+    source = vars(source) | own
     keys["data__train"] = [source, source | {"weight": 0.5}] if case["mix"] else source
     if case["stream"]:
         keys["data__streaming"] = True

@@ -15,14 +15,13 @@ import seeing
 import soundfile
 import tiny
 import torch
-from harness import ROOT
+from harness import ROOT, load_prepared
 from PIL import Image
 from seeing import turn
 
 from eval_loop import evaluate
-from loading.pictures import read_picture
-from loading.rows import make_row
-from running.modes import load_model
+from plainloop.data.pictures import read_picture
+from plainloop.data.rows import make_row
 
 NEEDS_TORCHVISION = pytest.mark.skipif(not find_spec("torchvision"), reason="This processor needs torchvision.")
 MISTRAL = pytest.param("mistral3", marks=NEEDS_TORCHVISION)
@@ -92,11 +91,10 @@ def test_rows_that_run_alone_and_rows_with_no_answer(project, model_folder, pict
     project.module(
         "alone",
         """
-        from tasks.multimodal import Multimodal
+        from plainloop.tasks.multimodal import Multimodal
         class Alone(Multimodal):
-            def find_fast_paths(self, model):
-                super().find_fast_paths(model)
-                self.batches_up_to = 0
+            def prepare(self, model):
+                self.runner_for(model).batches_up_to = 0
         """,
     )
     if way == "alone":
@@ -113,7 +111,7 @@ def test_a_tower_runs_once_for_the_loss_and_the_text(project, model_folder, pict
     row = {"prompt": "the cat", "completion": "sat"} | ({"audio": "0.wav"} if kind == "audio" else {"image": "0.png"})
     name = str(ROOT / "samples/tiny-audio-chat") if kind == "audio" else model_folder(kind)
     task, _, sets = project.load(model__name=name, data__eval=project.write("rows", [row, row]))
-    model, calls = load_model(accelerator, task), []
+    model, calls = load_prepared(accelerator, task), []
     first_layer = next(part for part in model.modules() if isinstance(part, torch.nn.Conv1d | torch.nn.Conv2d))
     first_layer.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
     result = evaluate(accelerator, model, task, sets["eval"])
@@ -180,7 +178,7 @@ def test_truncation_never_cuts_through_a_picture(project, pictures, limit):
         ids, own = example.inputs["input_ids"], whole[example.index].inputs["input_ids"]
         files = example.inputs.get("image", [])
         assert ids == own[: len(ids)] and len(ids) <= limit + 6 and bool(example.too_long) == (len(own) > limit + 6)
-        assert ids.count(task.processor.image_token_id) == 16 * (1 if isinstance(files, str) else len(files))
+        assert ids.count(task.chat.processor.image_token_id) == 16 * (1 if isinstance(files, str) else len(files))
         assert not (files and example.prompt) or example.prompt == whole[example.index].prompt
     summary = sets["eval"].summary
     assert summary.examples + summary.lost["no_target"] == len(rows)

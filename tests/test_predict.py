@@ -19,7 +19,7 @@ from test_configs_on_a_card import use_case
 from test_pairs import CONFIGS
 
 import predict
-from predicting.output import Output, as_cell
+from plainloop.prediction.output import Output, as_cell
 
 OTHERWISE = ("embedding", "masked_lm")  # They predict other things than evaluation does: see test_encoders.py.
 
@@ -138,7 +138,7 @@ def test_what_is_typed_is_answered_as_a_conversation(project):
     first = answer_to(project, CHAT[:1], 4)
     wanted = [first, answer_to(project, [CHAT[0], {"role": "assistant", "content": first}, CHAT[2]], 4)]
     wanted.append(answer_to(project, CHAT[2:], 4))
-    from predicting.typed import _as_text
+    from plainloop.prediction.typed import _as_text
 
     said = output.partition("Ctrl-D ends.\n")[2].replace(" [cut off at eval.generate.max_new_tokens]", "")
     assert said == "".join(_as_text({"prediction": text}) + "\n" for text in wanted) and wanted[1] != wanted[2]
@@ -211,7 +211,7 @@ def test_a_file_is_never_overwritten_unasked(project):
 
 
 OWN = """
-from tasks.causal_lm import CausalLM
+from plainloop.tasks.causal_lm import CausalLM
 open("imported", "w").close()
 
 class Mine(CausalLM):

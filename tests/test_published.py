@@ -5,6 +5,7 @@ import runpy
 import sys
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -17,18 +18,20 @@ from PIL import Image
 from test_predict import lines_of
 from test_tasks import write_clip
 
-from _texts import Dumper, takes_only_text
-from arguments import _key_types, load_config, parse_command, parse_task_options
-from config import Config, Eval
-from errors import UserError
-from loading.audio import read_clip
-from loading.pictures import read_picture
-from metrics import Record, find_metrics
+from metrics import Record
+from metrics.lookup import find_metrics
 from metrics.normalizers import number
+from plainloop.arguments import load_config, parse_arguments
+from plainloop.config import Config, Eval, RunConfig
+from plainloop.data.audio import read_clip
+from plainloop.data.pictures import read_picture
+from plainloop.errors import UserError
+from plainloop.validation import build, type_of_key
+from plainloop.yaml_files import Dumper
 
 ECHO = """
-from modeling.generation import Generated
-from tasks.causal_lm import CausalLM
+from plainloop.runners.decoding import Generated
+from plainloop.tasks.causal_lm import CausalLM
 
 class Echo(CausalLM):
     def generate(self, model, batch, scores):
@@ -36,7 +39,7 @@ class Echo(CausalLM):
 """
 DPO = {"task": "recipes.dpo.Preference"}
 CHECKED = ("eval.answer_pattern", "data.encoding", "data.train.encoding")  # These must be of a certain form.
-TEXT_KEYS = [key for key, kind in _key_types().items() if takes_only_text(kind) and "data.train." not in key]
+TEXT_KEYS = [key for key in Config().flat() if reduce(type_of_key, key.split("."), Config) in (str, str | None)]
 TEXTS = st.text(st.sampled_from("#:-[]{}'\"~&*!|>%@`, \n\t\\.05enul\x85\u2028\u00e9")) | st.text()
 
 
@@ -55,7 +58,11 @@ def test_a_text_arrives_as_it_was_typed_and_comes_back_from_the_runs_config(tmp_
     from_a_file = load_config(file)
     source = from_a_file.data.eval["a"]
     assert (source.path, source.columns["prompt"], from_a_file.eval.generate.stop) == (text, text, [text or "a"])
-    for config in (from_a_file, parse_command([f"--{key}", text])[0], parse_command([f"--{key}={text}"])[0]):
+    for config in (
+        from_a_file,
+        parse_arguments([f"--{key}", text]).config,
+        parse_arguments([f"--{key}={text}"]).config,
+    ):
         file.write_text(config.to_yaml(), encoding="utf-8")
         assert config.flat()[key] == text and load_config(file) == config
 
@@ -67,7 +74,7 @@ def test_a_tasks_own_text_option_arrives_too(text):
         pattern: str | None = None
 
     for flag in (f"--task_options.pattern={text}", f"--task_options={json.dumps({'pattern': text})}"):
-        assert parse_task_options(Options, parse_command([flag])[0].task_options).pattern == text
+        assert build(Options, parse_arguments([flag]).config.task_options).pattern == text
 
 
 @given(*[st.decimals(-(10**7), 10**7, places=3)] * 2, st.sampled_from(["{:,}", "{:f}0", "${:,}", "{:f}.", " {:012f} "]))
@@ -110,7 +117,7 @@ def test_number_accepts_each_chosen_solution_and_no_rejected_one(real_data):
     answers = {row["question"]: row["answer"] for row in lines_of(real_data / "gsm8k/eval.jsonl")}
     pairs = [row for split in ("train", "eval") for row in lines_of(real_data / f"pairs/{split}.jsonl")]
     pairs = [row for row in pairs if row["prompt"] in answers]
-    config = Config(eval=Eval(normalizer="number", answer_pattern=r"(?:####|A:) (.+)", answer_match="last"))
+    config = RunConfig(eval=Eval(normalizer="number", answer_pattern=r"(?:####|A:) (.+)", answer_match="last"))
     count = find_metrics(["exact_match"], config)["exact_match"].count
     for role, wanted in (("chosen", 219), ("rejected", 0)):
         assert (

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 from harness import write_blocks
 
-from running.modes import seed_everything
+from plainloop.rng import seed_everything
 
 QLORA = {"model__quantize": "nf4", "model__lora": {"r": 2, "merge": True}}
 

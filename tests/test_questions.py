@@ -14,19 +14,17 @@ from harness import write_blocks
 from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
-from simulated import skip_the_slow_parts, write_run
+from simulated import open_run, scoreboard_of, skip_the_slow_parts, write_run
 
 from benchmarks.harness import load_harness
-from config import Config, Eval, Generate
-from errors import UserError
-from loading.examples import Example
-from loading.sharing import computed, cut_sharing
 from metrics import Record, pass_at
-from metrics.scoreboard import Scoreboard
+from plainloop.batch import Example
+from plainloop.config import Generate
+from plainloop.data.prefixes import computed, cut_sharing
+from plainloop.errors import UserError
+from plainloop.reports.verdict import study_run
+from plainloop.storage.files import read_json_lines
 from report import report
-from reporting.runs import Run
-from reporting.verdict import study_run
-from saving.files import read_json_lines
 
 TEXT = st.lists(st.sampled_from([*tiny.WORDS[:6], "The", "cat,"]), min_size=1, max_size=6).map(" ".join)
 
@@ -36,9 +34,8 @@ def use_data(folder):
 
 
 def scores_of(records, metrics, **options):
-    scoreboard = Scoreboard(Config(eval=Eval(metrics=metrics, **options)), "set")
-    for record in records:
-        scoreboard.add(record)
+    scoreboard = scoreboard_of(metrics, **options)
+    scoreboard.add(list(records))
     return scoreboard.result().scores
 
 
@@ -258,7 +255,7 @@ def test_equal_models_rarely_get_a_verdict(tmp_path, monkeypatch, metric):
     for trial in range(300):
         skills = generator.uniform(size=60)
         evaluations = {step: list(map(answer, skills)) for step in (0, 1)}
-        run = Run(write_run(tmp_path / str(trial), [{"kind": "a"}] * 60, evaluations, [metric]))
+        run = open_run(write_run(tmp_path / str(trial), [{"kind": "a"}] * 60, evaluations, [metric]))
         verdicts += study_run(run).overall[0].verdict in ("better", "worse")
     print(f"{metric}: {verdicts} of 300")
     assert 4 <= verdicts <= 26

@@ -12,8 +12,8 @@ import transformers as tf
 from harness import ROOT
 from rouge_score.rouge_scorer import RougeScorer
 
+from plainloop.storage.files import read_json_lines
 from samples.make_samples import tiny_audio_chat
-from saving.files import read_json_lines
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 each_process_count = pytest.mark.parametrize(

@@ -9,15 +9,15 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from harness import ROOT
+from harness import ROOT, load_prepared
 from scipy import stats
 from transformers import AutoModelForSequenceClassification
 
-from arguments import load_config
-from loading.batches import step_examples
-from loading.examples import Batch
-from running.modes import load_model
-from tasks import load_task_class
+from plainloop.arguments import load_config
+from plainloop.batch import Batch
+from plainloop.config import Given
+from plainloop.data.order import step_examples
+from plainloop.tasks import load_task_class
 
 
 @pytest.fixture
@@ -217,7 +217,7 @@ def test_the_dpo_reference_is_the_first_model_after_a_resume_too(project, pairs,
 
 def test_dpo_under_lora_holds_no_second_model_and_computes_a_prompt_once(project, pairs, accelerator):
     task, data, _ = project.load(model__lora={"r": 2})
-    model, example, tokens = load_model(accelerator, task), next(iter(data)), []
+    model, example, tokens = load_prepared(accelerator, task), next(iter(data)), []
     shared = set(task.reference.parameters()) & set(model.parameters())
     assert shared == {parameter for name, parameter in model.named_parameters() if "lora" not in name}
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
@@ -244,5 +244,5 @@ def test_pairs_written_as_messages_give_the_same_tokens(project, pairs):
 def test_each_recipe_is_short_and_has_a_config():
     for file in (ROOT / "recipes").glob("[!_]*.py"):
         config = load_config(ROOT / f"configs/{file.stem}.yaml")
-        assert load_task_class(config.task).__module__ == f"recipes.{file.stem}"
+        assert load_task_class(config.task, Given()).__module__ == f"recipes.{file.stem}"
         assert len(file.read_text().splitlines()) < (150 if file.stem in ("embedding", "question_answering") else 105)

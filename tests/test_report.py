@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import faults
 import numpy as np
@@ -8,21 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from seqeval import metrics as seqeval
-from simulated import skip_the_slow_parts, write_run
+from simulated import open_run, scoreboard_of, skip_the_slow_parts, write_run
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from config import Checkpoint, Config, Eval, Train
-from errors import UserError
-from metrics import Record
-from metrics.results import show_evaluation
-from metrics.scoreboard import Scoreboard
+from metrics import BUILT_IN, Record
+from plainloop.config import Checkpoint, RunConfig, Train
+from plainloop.errors import UserError
+from plainloop.evaluation.catalog import SetMetrics
+from plainloop.evaluation.results import show_evaluation
+from plainloop.evaluation.scoreboard import Scoreboard
+from plainloop.reports.classes import Tally
+from plainloop.reports.ranking import rank_runs
+from plainloop.reports.rows import pick_rows
+from plainloop.reports.verdict import study_run
 from report import report
-from reporting.classes import Tally
-from reporting.ranking import rank_runs
-from reporting.rows import find_changes
-from reporting.runs import Run
-from reporting.verdict import compare_runs, study_run
 
 HOSTILE = "<script>alert(1)</script><img src=//example.invalid/a.png> $x^2$ =1+1 {{ 7 * 7 }}"
 
@@ -56,7 +57,7 @@ def test_the_interval_of_a_mean_is_the_paired_t_interval(tmp_path, count):
     generator = np.random.default_rng(0)
     before = generator.uniform(1, 9, count)
     after = before + generator.normal(0, 0.3, count)
-    run = Run(write_run(tmp_path / "run", [{"kind": "a"}] * count, {0: losses(before), 1: losses(after)}))
+    run = open_run(write_run(tmp_path / "run", [{"kind": "a"}] * count, {0: losses(before), 1: losses(after)}))
     first, again = study_run(run).overall[0], study_run(run).overall[0]
     low, high = stats.ttest_rel(after, before).confidence_interval()
     assert (first.low, first.high) == (again.low, again.high) == pytest.approx((low, high), abs=0.05 * (high - low))
@@ -71,7 +72,7 @@ def test_without_a_real_difference_intervals_cover_zero_and_alarms_are_rare(tmp_
     for trial in range(300):
         level, tokens = generator.uniform(1, 4, len(rows)), generator.integers(5, 100, len(rows))
         evaluations = {step: losses(level + generator.normal(0, 0.3, len(rows)), tokens) for step in (0, 1)}
-        findings = study_run(Run(write_run(tmp_path / str(trial), rows, evaluations)))
+        findings = study_run(open_run(write_run(tmp_path / str(trial), rows, evaluations)))
         covered += findings.overall[0].low <= 0 <= findings.overall[0].high
         alarms += bool(findings.alarms)
     print(f"covered {covered / 300:.3f}, false alarms {alarms / 300:.3f}")
@@ -83,7 +84,7 @@ def test_the_best_step_and_each_direction_are_known(tmp_path):
         return [{"loss": loss + n % 3 * loss, "tokens": 1, "values": {"token_accuracy": n < right}} for n in range(40)]
 
     evaluations = {0: results(2, 20), 5: results(1, 5), 9: results(3, 40)}
-    run = Run(write_run(tmp_path / "run", [{"kind": "a"}] * 40, evaluations, ["token_accuracy"]))
+    run = open_run(write_run(tmp_path / "run", [{"kind": "a"}] * 40, evaluations, ["token_accuracy"]))
     assert {(c.metric, c.against): (c.steps[1], c.verdict) for c in study_run(run).overall} == {
         ("loss", "latest"): (9, "worse"),
         ("loss", "best"): (5, "better"),
@@ -102,7 +103,7 @@ def test_two_runs_are_compared_only_where_that_is_fair(tmp_path):
     first = run("first", 2, "b")
     assert "second wins" in report([first, run("second", 1, "a")], [], [])
     assert (tmp_path / "second/compared-with-first.html").exists()
-    findings = compare_runs(Run(first), Run(run("other", 1, "a", vocabulary="other")))
+    findings = rank_runs([open_run(first), open_run(run("other", 1, "a", vocabulary="other"))])
     assert [c.metric for c in findings.overall] == ["wer"] and "tokenizers differ" in findings.notes[0]
     more = run("more", 1, "a", metrics=["wer", "cer"])
     for pair in ([first, more], [more, first]):
@@ -215,17 +216,17 @@ def test_no_average_over_classes_is_shown_for_a_group_of_one_class(tmp_path, cap
     assert {c["metric"] for c in verdict["groups"]} == {"loss", "accuracy"} and "f1 by group" not in page
     assert {row["name"]: row["f1"] for row in verdict["classes"]["set"]} == {"a": 2 / 3, "b": 0}
     assert "b is never predicted" in page
-    scoreboard = Run(run).scoreboard("set")
+    scoreboard = Scoreboard(SetMetrics(RunConfig.of(open_run(run).config), "set", BUILT_IN))
     for fields in evaluations[1]:
-        scoreboard.add(Record(group={"kind": fields["reference"]}, **fields))
+        scoreboard.add([Record(group={"kind": fields["reference"]}, **fields)])
     show_evaluation(1, scoreboard.result())
     assert capsys.readouterr().out.splitlines()[-2].split()[-3:] == ["1.0000", "-", "-"]
 
 
 def scored(predictions, references, values):
-    scoreboard, tally = Scoreboard(Config(eval=Eval(metrics=["precision", "recall"])), "set"), Tally()
+    scoreboard, tally = scoreboard_of(["precision", "recall"]), Tally()
     records = (Record(prediction=p, reference=r, values=values) for p, r in zip(predictions, references, strict=True))
-    assert len(list(tally.watch(map(scoreboard.add, records)))) == len(references)
+    assert len(list(tally.watch(scoreboard.add(list(records))))) == len(references)
     rows = sorted(tally.table().rows, key=lambda row: row.name) if tally.table() else []
     return scoreboard.result().scores, np.array([[*row.scores.values(), row.true] for row in rows]).T
 
@@ -269,8 +270,8 @@ def test_rows_are_picked_by_the_tasks_own_score(tmp_path):
         ]
 
     evaluations = {0: tagged(["B-A"] * 20 + ["O"] * 6 + ["B-A"] * 2, 9), 1: tagged(["O"] * 20 + ["B-A"] * 7 + ["O"], 0)}
-    run = Run(write_run(tmp_path / "run", [{"kind": "a"}] * 28, evaluations, ["entity_f1"]))
-    changes = find_changes(run, run, study_run(run).overall)
+    run = open_run(write_run(tmp_path / "run", [{"kind": "a"}] * 28, evaluations, ["entity_f1"]))
+    changes = pick_rows("set", (run, 0), (run, 1), [c.metric for c in study_run(run).overall])
     assert [c.index for c in changes.improved] == [20, 21, 22, 23, 24] and [c.index for c in changes.worsened] == [27]
 
 
@@ -286,10 +287,12 @@ def test_equal_runs_are_rarely_told_apart_and_a_better_one_is_found(tmp_path, mo
     skip_the_slow_parts(monkeypatch)
     generator, false, found = np.random.default_rng(0), 0, 0
     for trial in range(300):
-        ranking = rank_runs([Run(path) for path in sweep(tmp_path / f"a{trial}", generator, [0] * 5)]).ranking
+        ranking = rank_runs([open_run(path) for path in sweep(tmp_path / f"a{trial}", generator, [0] * 5)]).ranking
         false += any(standing.behind.verdict == "worse" for standing in ranking[1:])
     for trial in range(30):
-        first, *rest = rank_runs([Run(p) for p in sweep(tmp_path / f"b{trial}", generator, [0, 0, 0.3, 0, 0])]).ranking
+        first, *rest = rank_runs(
+            [open_run(p) for p in sweep(tmp_path / f"b{trial}", generator, [0, 0, 0.3, 0, 0])]
+        ).ranking
         found += first.name == "lr2" and all(standing.behind.verdict == "worse" for standing in rest)
     print(f"false verdicts in {false} of 300 sweeps; the better run found in {found} of 30")
     assert 4 <= false <= 26 and found >= 27
@@ -335,10 +338,10 @@ def seeded_sweep(folder, generator, gains, seeds=3, count=200):
             values = own + generator.normal(0, 0.2, count) + generator.normal(0, 0.283 / count**0.5)
             keys = {"seed": seed, "train": Train(lr=setting + 1.0)}
             runs.append(
-                Run(write_run(folder / f"{setting}-{seed}", [{"kind": "a"}] * count, {1: losses(values)}, **keys))
+                open_run(write_run(folder / f"{setting}-{seed}", [{"kind": "a"}] * count, {1: losses(values)}, **keys))
             )
     for run in runs:
-        run.config.data = runs[0].config.data  # Else each names a file of its own.
+        run.config = replace(run.config, data=runs[0].config.data)  # Else each names a file of its own.
     _, *others = rank_runs(runs).ranking
     assert len(others) == len(gains) - 1
     return [standing.behind.verdict for standing in others]
@@ -366,7 +369,7 @@ def test_false_alarms_stay_rare_with_classes_tested(tmp_path, monkeypatch):
         chances = rng.uniform(0.3, 1, len(true))
         said = [np.where(rng.random(len(true)) < chances, true, rng.choice([*"abcdef"], len(true))) for _ in (0, 1)]
         evaluations = {step: labelled(own.tolist(), true) for step, own in enumerate(said)}
-        findings = study_run(Run(write_run(tmp_path / str(trial), rows, evaluations, ["accuracy"])))
+        findings = study_run(open_run(write_run(tmp_path / str(trial), rows, evaluations, ["accuracy"])))
         alarms += bool(findings.alarms) or any(row.fell for row in findings.tested_classes)
     print(f"false alarms with classes {alarms / 300:.3f}")
     assert len(findings.tested_classes) == 6 and alarms / 300 <= 0.088

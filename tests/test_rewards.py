@@ -12,17 +12,16 @@ import faults
 import plain
 import pytest
 import torch
-from harness import ROOT, write_blocks
+from harness import ROOT, evaluating, load_prepared, write_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretend_gpu import counting
 from safetensors.torch import load_file
 from scipy import stats
 
-from modeling._draws import Draws
+from plainloop.runners.draws import Draws
+from plainloop.training.rollouts import draw_tokens, sample
 from report import report
-from running.modes import load_model, rolling_out
-from running.sampling import draw_tokens, sample
 
 REWARDS = """
 import math
@@ -205,14 +204,14 @@ def sampling(project, accelerator, **keys):
     task.trains = True
     [data] = project.load(task="causal_lm", task_options={}, data__train=None, **keys)[2].values()
     examples = [replace(example, seed=(0, 1, place)) for place, example in enumerate(data)]
-    return task, load_model(accelerator, task), examples
+    return task, load_prepared(accelerator, task), examples
 
 
 @pytest.mark.parametrize("temperature", [1, 2])
 def test_the_sampler_draws_by_the_models_probabilities(project, accelerator, temperature):
     """Of the first token, and of the second after the commonest first."""
     task, model, examples = sampling(project, accelerator, eval__generate={"top_p": 0.1, "repetition_penalty": 3})
-    with rolling_out(accelerator, model, task, 1):
+    with evaluating(accelerator, model, task):
         [group] = draw_tokens(task, model, [replace(examples[0], new_tokens=2)], range(8000), temperature)
     commonest, _ = Counter(ids[0] for ids in group if len(ids) == 2).most_common(1)[0]
     for start in ([], [commonest]):
@@ -251,20 +250,20 @@ def test_samples_decoded_together_are_those_of_transformers_own_loop(project, ac
     project.write("eval", [row | {"system": "the cat " * 40} for row in project.eval_rows[:3]])
     keys = {"model__name": model_folder(kind)} if kind == "gemma2" else {}
     task, model, examples = sampling(project, accelerator, **keys)
-    with rolling_out(accelerator, model, task, 1):
+    with evaluating(accelerator, model, task):
         together = sample(task, model, examples, 5, 12)
-        task.runner.packed = task.runner.decodes_padded = False
+        task.runner_for(model).packed = task.runner_for(model).decodes_padded = False
         assert sample(task, model, examples, 5, 12) == together
         assert sample(task, model, [replace(e, seed=(0, 2, n)) for n, e in enumerate(examples)], 5, 12) != together
 
 
 def test_work_for_each_token_does_not_depend_on_the_samples(project, accelerator, model_folder):
     task, model, examples = sampling(project, accelerator, model__name=model_folder("llama"))
-    task.runner.decoder.stop_ids = [-1]
+    task.runner_for(model).decoder.stop_ids = [-1]
 
     def counts_for(prompts, samples, tokens):
         asked = [replace(e, new_tokens=tokens - 2 * (n % 2)) for n, e in enumerate(examples[:prompts])]  # Some leave.
-        with rolling_out(accelerator, model, task, 1), counting(model) as counts:
+        with evaluating(accelerator, model, task), counting(model) as counts:
             draw_tokens(task, model, asked, range(samples), 0.8)
         return counts
 
@@ -280,7 +279,7 @@ def test_a_prompt_is_computed_once_for_all_its_samples(project, accelerator):
     task, model, examples = sampling(project, accelerator)
     tokens = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
-    with rolling_out(accelerator, model, task, 1):
+    with evaluating(accelerator, model, task):
         sample(task, model, examples[:1], 8, 3)
     assert tokens[0] == len(examples[0].prompt) and len(tokens) == 3
 
@@ -354,7 +353,7 @@ def test_the_memory_trial_sees_whole_samples(project):
 def test_ranks_that_disagree_on_a_rollout_are_refused(project):
     code = """
         import os
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
 
         class Uneven(CausalLM):
             def rollout(self, model, examples, step):

@@ -9,17 +9,17 @@ import plain
 import pytest
 import tiny
 import torch
-from harness import ROOT, Job, Results, write_blocks
+from harness import ROOT, Job, Results, load_prepared, write_blocks
 from test_tasks import use, write_clip
 
 import train
-from arguments import parse_command
-from errors import UserError
 from eval_loop import evaluate
-from loading.sets import load_sets
+from plainloop.arguments import parse_arguments
+from plainloop.config import updated
+from plainloop.data.sets import load_sets
+from plainloop.errors import UserError
+from plainloop.tasks import load_task
 from report import report
-from running.modes import load_model
-from tasks import load_task
 
 pytestmark = pytest.mark.slow
 MODELS = {"causal_lm": "qwen3", "seq2seq": "t5", "classification": "deberta-v2", "token_classification": "bert"}
@@ -72,10 +72,10 @@ def score_every_folder(first, later):
         *run.glob("checkpoints/*"),
         *filter(Path.exists, (run / name for name in ("final", "best", "merged"))),
     ]:
-        config, _ = parse_command([*later, f"--model.name={folder}", f"--output_dir=on-{folder.name}"])
+        config = parse_arguments([*later, f"--model.name={folder}", f"--output_dir=on-{folder.name}"]).config
         accelerator, task = train.start_processes(config), load_task(config)
         data = load_sets(task)[1]["eval"]
-        models = [load_model(accelerator, task)] + ([] if "step" in folder.name else [load_plainly(task, folder)])
+        models = [load_prepared(accelerator, task)] + ([] if "step" in folder.name else [load_plainly(task, folder)])
         losses[folder.name] = [
             evaluate(accelerator, model, task, data, generate=False).scores["loss"] for model in models
         ]
@@ -83,9 +83,9 @@ def score_every_folder(first, later):
             assert train.train(config) == 0
             on = [line for line in Results(config.output_dir).lines("eval") if not line["group"]]
             assert on[1]["loss"] != on[0]["loss"]
-            config.model.name = f"{config.output_dir}/final"
+            config = updated(config, {"model.name": f"{config.output_dir}/final"})
             data = load_sets(task := load_task(config))[1]["eval"]
-            again = evaluate(accelerator, load_model(accelerator, task), task, data, generate=False)
+            again = evaluate(accelerator, load_prepared(accelerator, task), task, data, generate=False)
             assert again.scores["loss"] == pytest.approx(on[1]["loss"], abs=1e-5)
             losses[folder.name].append(on[0]["loss"])
     return losses
@@ -191,7 +191,7 @@ def test_with_many_classes_a_metric_gets_every_probability_and_the_file_the_like
 def test_a_parameter_that_a_task_adds_is_saved_and_loaded(project, lora):
     code = """
         import torch
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
 
         class Shifted(CausalLM):
             def load_model(self, frozen_dtype):

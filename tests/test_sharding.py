@@ -11,7 +11,8 @@ import torch
 from harness import Results
 from safetensors.torch import load_file
 
-from running import capacity, parallel
+from plainloop.hardware import parallel
+from plainloop.startup import capacity
 
 SHARD = {"train__shard": True}
 TEXTS = {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 5}
@@ -74,7 +75,7 @@ def test_recipes_and_other_tasks(project, model_folder, recipe):
         "scaled",
         """
         import torch
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
         class Scaled(CausalLM):
             def load_model(self, frozen_dtype=torch.float32):
                 model = super().load_model(frozen_dtype)
@@ -179,7 +180,7 @@ def test_a_stop_in_an_evaluation_and_a_loss_that_is_not_finite(project):
     project.module(
         "poisoned",
         """
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
         class Poisoned(CausalLM):
             def score(self, model, batch):
                 scores = super().score(model, batch)

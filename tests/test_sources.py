@@ -13,11 +13,11 @@ import pytest
 import tiny
 from harness import Job
 
-from errors import UserError
-from loading import parallel
-from loading.batches import step_examples
-from loading.columns import as_list
-from loading.mixes import short_names
+from plainloop.data import parallel
+from plainloop.data.fields import as_list
+from plainloop.data.mixes import short_names
+from plainloop.data.order import step_examples
+from plainloop.errors import UserError
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from harness import Job
 from stand_in import stand_in
 
-from gather import distributed_concat
+from plainloop.gather import distributed_concat
 
 REFUSED = {
     "a sum": lambda card, host: card + host,
@@ -77,7 +77,7 @@ def test_a_host_tensor_that_is_planted_in_a_task_fails_the_run(project):
         "careless",
         """
         import torch
-        from tasks.causal_lm import CausalLM
+        from plainloop.tasks.causal_lm import CausalLM
 
         class Careless(CausalLM):
             def score(self, model, batch):

@@ -13,17 +13,16 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator
-from harness import Job
+from harness import Job, evaluating, load_prepared
 from stand_in import stand_in
 from transformers import modeling_flash_attention_utils as flash
 
-from config import Lora
-from errors import UserError
-from modeling import packing, probes
-from modeling.lora import add_lora
-from modeling.probes import probing, reproduces
-from running.budgets import budgets_for
-from running.modes import evaluating, load_model
+from plainloop.config import Lora
+from plainloop.errors import UserError
+from plainloop.hardware.budgets import budgets_for
+from plainloop.models.lora import add_lora
+from plainloop.runners import packing, probes
+from plainloop.runners.probes import probing, reproduces
 
 TF32_SWITCHES = {
     "older": partial(torch.set_float32_matmul_precision, "high"),
@@ -35,9 +34,9 @@ def packs_under_tf32(project, switch):
     cards.enter()
     TF32_SWITCHES[switch]()
     task, *_ = project.load()
-    load_model(Accelerator(), task)
+    model = load_prepared(Accelerator(), task)
     values = torch.full((1, 1), 1 + 2**-15, device="cuda")
-    return task.packed, (values @ values).item()
+    return task.runner_for(model).packed, (values @ values).item()
 
 
 @pytest.mark.parametrize("switch", TF32_SWITCHES)
@@ -179,7 +178,7 @@ def test_a_lack_of_memory_is_not_held_against_the_model(project, accelerator, mo
 
     monkeypatch.setattr(packing.Packed, "attend", exhaust)
     with pytest.raises(torch.OutOfMemoryError):
-        load_model(accelerator, project.load()[0])
+        load_prepared(accelerator, project.load()[0])
 
 
 def test_damaged_weights_are_named_as_such(project, accelerator):
@@ -192,8 +191,8 @@ def test_damaged_weights_are_named_as_such(project, accelerator):
 def test_in_fp32_the_tolerance_stays_strict_whatever_the_weights_type(project):
     task, *_ = project.load()
     model, own = task.load_model().bfloat16().eval(), torch.randn(3, 50)
-    with stand_in(), torch.no_grad(), probing(model.cuda(), task.probe(model)):
-        assert reproduces(lambda: own * 1.0001, own) and not reproduces(lambda: own * 1.001, own)
+    with stand_in(), torch.no_grad(), probing(model.cuda(), task.probe(model)) as tolerance:
+        assert reproduces(lambda: own * 1.0001, own, tolerance) and not reproduces(lambda: own * 1.001, own, tolerance)
 
 
 def in_half_precision_alone(family):

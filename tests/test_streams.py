@@ -6,7 +6,8 @@ import tiny
 from harness import Job, Results
 
 import train
-from loading.batches import step_examples
+from plainloop.config import updated
+from plainloop.data.order import step_examples
 
 
 @pytest.mark.parametrize(("processes", "workers"), [(1, 0), (3, 2)])
@@ -30,7 +31,7 @@ def endless_rows():
 
 
 def train_from_python(config, rows):
-    config.data.train, config.data.eval = None, {}
+    config = updated(config, {"data.train": None, "data.eval": {}})
     return train.train(config, endless_rows, {"eval": datasets.Dataset.from_list(rows).to_iterable_dataset()})
 
 

@@ -13,7 +13,7 @@ from harness import ROOT
 from seqeval.metrics import f1_score as seqeval_f1
 from sklearn.metrics import f1_score
 
-from loading.audio import read_clip
+from plainloop.data.audio import read_clip
 
 
 def use(project, rows, **keys):

@@ -7,10 +7,10 @@ import re
 import pytest
 from templates import ARGUMENTS, CALL, CONVERSATIONS, FIRST, NAMES, TOOLS, family, tokenizer_for, turn, twin_targets
 
-from errors import UserError
-from loading.conversations import split_thought
-from modeling.chat import Chat
-from modeling.replies import Replies
+from plainloop.data.conversations import split_thought
+from plainloop.errors import UserError
+from plainloop.models.chat import Chat
+from plainloop.models.replies import Replies
 
 pytestmark = pytest.mark.usefixtures("real_data")
 SWITCHES = [{}, {"enable_thinking": True, "thinking": True}, {"enable_thinking": False}]

@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import faults
@@ -12,6 +13,7 @@ import plain
 import pytest
 import tiny
 import torch
+from harness import load_prepared
 from hypothesis import given
 from hypothesis import strategies as st
 from test_recipes import pairs  # noqa: F401
@@ -19,14 +21,14 @@ from test_saved_models import rows_for
 from test_tasks import use
 from torch.utils.flop_counter import FlopCounterMode
 
-from config import Config, Data
-from errors import UserError
-from loading.examples import Batch
-from loading.sources import mix, open_source, open_sources, split_off
-from modeling.blocks import Blocks
-from modeling.packing import pack
-from running.modes import load_model
-from saving.files import saving
+from plainloop.batch import Batch
+from plainloop.config import Config, Data, RunConfig
+from plainloop.data.sources import mix, open_source, open_sources
+from plainloop.data.split import split_sources
+from plainloop.errors import UserError
+from plainloop.runners.blocks import Blocks
+from plainloop.runners.packing import pack
+from plainloop.storage.files import saving
 
 FREEZE = {"task": "recipes.freeze.Freeze", "task_options": {"frozen": ["*.layers.0.*"]}}
 TWO_STEPS = {"train__max_steps": 2}
@@ -264,7 +266,7 @@ def drawing(row):
 
 
 def sides(project, **keys):
-    train, sets = open_sources(project.config(data__eval={}, data__eval_fraction=0.3, **keys), [])
+    train, sets = open_sources(RunConfig.of(project.config(data__eval={}, data__eval_fraction=0.3, **keys)), [])
     return [row.data["prompt"] for row in train], [row.data["prompt"] for row in sets["heldout"]]
 
 
@@ -303,12 +305,13 @@ def test_in_a_mix_copies_of_a_row_land_on_one_side(project):
 
 
 def test_a_released_run_keeps_its_split(project):
-    config = project.config(data__train=overlapping(project), data__eval={}, data__eval_fraction=0.3, seed=1)
-    released = mix([split_off(open_source(file, config, []), 0.3, 1)[1] for file in config.data.train]).fingerprint
-    (project.folder / "run").mkdir()
-    (project.folder / "run/run.json").write_text(json.dumps({"data": {"data.eval.heldout": released}}))
-    assert open_sources(config, [])[1]["heldout"].fingerprint == released
-    assert open_sources(config, [], afresh=True)[1]["heldout"].fingerprint != released
+    config = RunConfig.of(
+        project.config(data__train=overlapping(project), data__eval={}, data__eval_fraction=0.3, seed=1)
+    )
+    each = [split_sources([open_source(source, config, [])], 0.3, 1)[0][1] for source in config.data.train_sources]
+    resumed = replace(config, earlier_run={"data": {"data.eval.heldout": mix(each).fingerprint}})
+    assert open_sources(resumed, [])[1]["heldout"].fingerprint == mix(each).fingerprint
+    assert open_sources(config, [])[1]["heldout"].fingerprint != mix(each).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -344,7 +347,7 @@ def test_a_value_that_makes_no_sense_is_refused(project, keys, words):
 def test_every_number_in_the_config_has_limits():
     from dataclasses import fields, is_dataclass
 
-    import config
+    from plainloop import config
 
     for section in filter(is_dataclass, vars(config).values()):
         for field in fields(section):
@@ -389,7 +392,7 @@ def test_a_shared_start_keeps_less_for_the_backward_pass_and_multiplies_less(
     def cost(prompts):
         texts = [{"prompt": prompt, "completion": chr(65 + n) + "7" * answer} for n, prompt in enumerate(prompts)]
         task, data, _ = project.load(data__train=project.write("long", texts))
-        model, kept = load_model(accelerator, task), {}
+        model, kept = load_prepared(accelerator, task), {}
 
         def keep(tensor):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()

@@ -9,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from config import Train
-from loading.batches import cut, deal, padded_size, step_examples
-from loading.examples import Example
-from running.optimizer import learning_rate, make_optimizer
+from plainloop.batch import Example
+from plainloop.config import Train
+from plainloop.data.batching import cut, padded_size
+from plainloop.data.order import step_examples
+from plainloop.gather import deal
+from plainloop.training.optimizer import learning_rate, make_optimizer
 
 
 @pytest.mark.parametrize(("processes", "budget"), [(1, 4096), (1, 1), (2, 80), (3, 4096), (3, 50)])

@@ -15,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_recipes import use
 
-from loading.examples import pad_inputs
-from modeling import _unpadded
-from runners.classifier import ClassifierRunner
-from running.budgets import default_budgets
+from plainloop.batch import pad_inputs
+from plainloop.config import RunConfig
+from plainloop.hardware.budgets import default_budgets
+from plainloop.runners import unpadded as _unpadded
+from plainloop.runners.classifier import ClassifierRunner
 
 SIZES = tiny.KINDS["bert"][1] | {"num_hidden_layers": 2, "initializer_range": 0.3}
 
@@ -165,7 +166,7 @@ def test_a_model_and_its_copy_can_be_checked_again():
 def test_a_narrow_encoder_gets_larger_batches_on_a_cpu(accelerator, width, tokens):
     with torch.device("meta"):
         model = tf.BertForMaskedLM(tf.BertConfig(**SIZES | {"intermediate_size": width}))
-    budgets = default_budgets(accelerator, model, trains=True)
+    budgets = default_budgets(model, RunConfig(), accelerator.device, None)
     assert budgets.train == budgets.score == tokens
 
 

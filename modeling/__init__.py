@@ -1,1 +1,0 @@
-"""What the tasks share: loading a model, chat targets, the chunked head, packing and generation."""

@@ -1,0 +1,1 @@
+"""Files to rows, rows to examples, and examples to batches."""

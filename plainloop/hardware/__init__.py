@@ -1,0 +1,1 @@
+"""Processes, DDP and FSDP2, memory, and stop signals."""

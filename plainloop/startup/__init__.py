@@ -1,0 +1,1 @@
+"""Setting a run up: its data, with every check that needs no model; and then its model."""

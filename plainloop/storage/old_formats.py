@@ -1,0 +1,41 @@
+"""Run folders of earlier formats. Reading one changes nothing; it takes today's format when its run goes on."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from plainloop.arguments import load_config
+from plainloop.errors import UserError
+from plainloop.storage.ownership import MODEL_FOLDERS, model_files
+
+
+def upgrade_run(folder: Path, run: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept no record of its code, its base weights, its own files, or of having saved a checkpoint."""
+    if run["format_version"] > 1:
+        return run | {
+            key: run[key] for key in ("code", "code_changes", "weights", "files", "checkpointed", "with_towers")
+        }
+    places = {name: [folder / name, folder / f".{name}.old"] for name in MODEL_FOLDERS}
+    files = {name: own for name, pair in places.items() if (own := model_files(pair[0]) or model_files(pair[1]))}
+    facts = {"code": {}, "code_changes": [], "weights": [], "files": files, "with_towers": False}
+    return run | facts | {"checkpointed": bool(run["finished_step"]) or _passed_a_checkpoint(folder)}
+
+
+def _passed_a_checkpoint(folder: Path) -> bool:
+    if any(re.search(r"step-0*[1-9]\d*$", path.name) for path in folder.glob("checkpoints/[!.]*")):
+        return True
+    with suppress(OSError, UserError):
+        steps = re.findall(rb'"step": (\d+), "split": "train"', (folder / "metrics.jsonl").read_bytes())
+        every = load_config(folder / "config.yaml").checkpoint.every
+        return bool(every and steps and int(steps[-1]) > every)
+    return False
+
+
+def tidy_format_1(folder: Path) -> None:
+    """Its temporary names carry no mark of ours, so only the exact ones that it used are taken up."""
+    ours = r"\.(best|final|merged|step-\d{6,}(\.jsonl)?|run\.json|config\.yaml|metrics\.jsonl)"
+    for place in [folder, folder / "checkpoints", *folder.glob("predictions/*/")]:
+        for path in place.glob(".*"):
+            if match := re.fullmatch(rf"({ours}\.\d+)\.(partial)|({ours})\.(old)", path.name):
+                path.rename(path.with_name(f"{match[0].rpartition('.')[0]}.plainloop{path.suffix}"))
