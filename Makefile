@@ -41,7 +41,7 @@ gpu-wheels:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels --constraint constraints.txt rouge_score sqlitedict word2number
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: $(FOR) --dest wheels \
 		--requirement benchmarks/gpu-wheels.txt --constraint constraints.txt
-	-zip --quiet --delete wheels/bitsandbytes-*.whl '*_rocm*.so' '*_xpu*.so'  # Its builds for other cards than NVIDIA's.
+	-zip --quiet --delete wheels/bitsandbytes-*.whl '*_rocm*.so' '*_xpu*.so'  # Its builds for other GPUs than NVIDIA's.
 
 # The copy in .venv marks a requirements file as installed.
 .venv/%.txt: %.txt requirements.txt requirements-optional.txt constraints.txt

@@ -106,9 +106,9 @@ def train_step(accelerator: Accelerator, model: Any, optimizer: Any, examples: l
     batches = cut_by_cost([len(example) for example in mine], BATCH_TOKENS)
     step_targets = count_targets(examples)
     my_loss = torch.zeros((), device=accelerator.device)
-    for places in batches:
-        with nullcontext() if places is batches[-1] else accelerator.no_sync(model):  # The ranks sync once a step.
-            losses, _ = score(model, [mine[place] for place in places], accelerator.device)
+    for indices in batches:
+        with nullcontext() if indices is batches[-1] else accelerator.no_sync(model):  # The ranks sync once a step.
+            losses, _ = score(model, [mine[place] for place in indices], accelerator.device)
             loss = weight * losses.sum() / step_targets  # The whole step's count, so the split does not matter.
             accelerator.backward(loss * accelerator.num_processes)  # DDP divides by that again.
         my_loss += loss.detach()

@@ -183,7 +183,7 @@ def compare(work: str, flags: list[str], sides: list[str], repeats: int, lends_m
                 f"{work}: {name(side, work)}: {result['seconds']:.1f} s, {result['extra_mb']:.0f} MB", file=sys.stderr
             )
         best = min((side for side in results if side not in (OURS, DEFAULT) and "our_matmul" not in side), key=fastest)
-        sides = [OURS, *[DEFAULT] * (DEFAULT in results), best]
+        sides = [OURS, DEFAULT, best] if DEFAULT in results else [OURS, best]
         if lends_matmul and not torch.cuda.is_available() and not work.startswith("label") and use_fastest_cpu_matmul():
             sides.append(json.dumps(json.loads(best) | {"our_matmul": True}))
 

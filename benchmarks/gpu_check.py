@@ -24,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 # In their order, each with the most seconds that it may take of the whole.
 PARTS = {"tests": 100, "eval": 90, "train": 90, "generate": 100, "choices": 70, "grpo": 70}
 PARTS |= {"shard": 40, "qlora": 40, "pictures": 40, "lora": 150, "configs": 240}
-TESTS = {"tests": "tests/test_gpu.py", "configs": "tests/test_configs_on_a_card.py"}
+TESTS = {"tests": "tests/test_gpu.py", "configs": "tests/test_configs_on_a_gpu.py"}
 
 
 def interpreter(wheels: Path, folder: Path) -> str:
@@ -90,7 +90,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[part for part in PARTS if part != "configs"])
     parser.add_argument("--small", action="store_true", help="Tiny sizes, to try the command on a CPU.")
-    parser.add_argument("--stand-in", action="store_true", help="With --small: on the tests' stand-in for a card.")
+    parser.add_argument("--stand-in", action="store_true", help="With --small: on the tests' stand-in for a GPU.")
     parser.add_argument("--seconds", type=float, help="For all parts together. Default: 470, or 1800 with --small.")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="From `make gpu-wheels`.")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", help="For results.jsonl and the logs.")

@@ -85,7 +85,9 @@ def work_flags(part: str, scratch: Path, small: bool) -> list[str]:
         model = seeing.save_model(scratch / "llava", "llava", **sizes | {"max_position_embeddings": 2048})
         data = [shape | row for shape, row in zip(seeing.shape_rows(scratch, len(data), 0), data, strict=True)]
     file = tiny.write_rows(scratch / f"{part}.jsonl", data)
-    flags = [f"--model.name={model}", "--model.max_length=2048", *["--model.lora={}"] * (part == "lora")]
+    flags = [f"--model.name={model}", "--model.max_length=2048"]
+    if part == "lora":
+        flags.append("--model.lora={}")
     flags += FEATURES[part][0] if part in FEATURES else []
     if part == "grpo":
         options = {"reward": "benchmarks.rewards.by_chance", "max_new_tokens": 4 if small else 64}

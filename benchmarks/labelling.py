@@ -46,8 +46,8 @@ def pipeline(task: Any, setting: dict[str, Any], source: str, output: Path) -> d
     options = {"do_sample": False, "max_new_tokens": task.config.eval.generate.max_new_tokens} if is_chat else {}
     with measured() as result:
         texts = [row["text"] for row in read_json_lines(Path(source))]
-        order = sorted(range(len(texts)), key=lambda place: -len(texts[place]) if setting.get("sort") else 0)
-        inputs = [[{"role": "user", "content": texts[place]}] if is_chat else texts[place] for place in order]
+        order = sorted(range(len(texts)), key=lambda index: -len(texts[index]) if setting.get("sort") else 0)
+        inputs = [[{"role": "user", "content": texts[index]}] if is_chat else texts[index] for index in order]
         found = dict(zip(order, run(inputs, batch_size=setting.get("batch", 1), **options), strict=True))
         answers = [
             found[n][0]["generated_text"][-1]["content"] if is_chat else found[n]["label"] for n in sorted(found)

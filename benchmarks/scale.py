@@ -110,7 +110,9 @@ def processes(folder: Path) -> Iterator[str]:
     file = tiny.write_rows(folder / "rows.jsonl", islice(read_json_lines(data_folder() / "eval.jsonl"), 100))
     flags = [f"--data.eval={file}", "--model.max_length=512", "--data.too_long=drop", "--threads=1", "--report=false"]
     for count in (1, 2):
-        launch = [*LAUNCH, f"--num_processes={count}", *["--multi_gpu", "--main_process_port=0"] * (count > 1)]
+        launch = [*LAUNCH, f"--num_processes={count}"]
+        if count > 1:
+            launch += ["--multi_gpu", "--main_process_port=0"]
         result = run_for_result(
             [*launch, "-m", "benchmarks.command", "train", *flags, f"--output_dir={folder}/{count}"]
         )
@@ -148,7 +150,9 @@ def sharding(folder: Path) -> Iterator[str]:
     flags = [f"--data.train={file}", f"--data.eval={file}", "--train.max_steps=2", "--train.max_batch_tokens=1"]
     flags += ["--eval.on_start=false", "--report=false", f"--output_dir={folder / 'run'}", "--overwrite"]
     for count, shard in ((1, False), (2, False), (1, True), (2, True), (4, True)):
-        launch = [*LAUNCH, f"--num_processes={count}", *["--multi_gpu", "--main_process_port=0"] * (count > 1)]
+        launch = [*LAUNCH, f"--num_processes={count}"]
+        if count > 1:
+            launch += ["--multi_gpu", "--main_process_port=0"]
         result = run_for_result([*launch, "-m", "benchmarks.command", "train", *flags, f"--train.shard={shard}"])
         *_, last = read_json_lines(folder / "run/metrics.jsonl")
         yield f"{count} processes, shard {shard}: {result['private_mb']:.0f} MB private, loss {last['loss']:.6f}"
@@ -170,7 +174,8 @@ def starts(folder: Path) -> Iterator[str]:
                     folder / "rows.jsonl", ({"prompt": p, "completion": digits(answer)} for p in prompts)
                 )
                 flags = [f"--model.name={folder / 'model'}", f"--data.train={file}", "--model.max_length=32768"]
-                flags += ["--train.max_batch_tokens=65536"] * (answer > 100)  # Else each row would run alone.
+                if answer > 100:  # Else each row would run alone.
+                    flags.append("--train.max_batch_tokens=65536")
                 result = measure("ours", "train", *flags, f"--train.batch_size={count}", "--train.max_steps=1")
                 cells.append(f"{result['seconds']:.2f} s, peak {result['peak_mb']:.0f} MB")
             yield f"{count} answers of {answer} tokens after {length}: shared {cells[0]}; unshared {cells[1]}"

@@ -40,9 +40,9 @@ class GroupLabels:
         self.labels: dict[tuple[Any, ...], Any] = {}  # None once they differ.
 
     def add(self, group: dict[str, Any], values: dict[str, Any], reference: Any) -> None:
-        for place in group.items() if "probabilities" in values and reference is not None else ():
-            if self.labels.setdefault(place, reference) != reference:
-                self.labels[place] = None
+        for group_key in group.items() if "probabilities" in values and reference is not None else ():
+            if self.labels.setdefault(group_key, reference) != reference:
+                self.labels[group_key] = None
 
-    def is_one_class(self, place: tuple[Any, ...]) -> bool:
-        return self.labels.get(place) is not None
+    def is_one_class(self, group_key: tuple[Any, ...]) -> bool:
+        return self.labels.get(group_key) is not None

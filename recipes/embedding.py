@@ -101,7 +101,7 @@ class Embedding(Task):
         passages = F.normalize(torch.cat([own[1:2] for own in vectors] + [own[2:] for own in vectors]))
         texts = [e.inputs["texts"][1] for e in examples] + [text for e in examples for text in e.inputs["texts"][2:]]
         first_with: dict[Any, int] = {}
-        same = send([first_with.setdefault(_key(text), place) for place, text in enumerate(texts)], queries.device)
+        same = send([first_with.setdefault(_key(text), index) for index, text in enumerate(texts)], queries.device)
         is_a_copy = (same[: len(queries), None] == same).fill_diagonal_(False)  # Of the query's own positive.
         logits = (self.options.scale * queries @ passages.T).masked_fill(is_a_copy, -math.inf)
         return -logits.log_softmax(-1).diagonal()
@@ -110,9 +110,9 @@ class Embedding(Task):
         """Embed the pool: each distinct passage of the set and the corpus."""
         pool: dict[Any, tuple[dict[str, Any], str]] = {}
         for example in examples:
-            for place, text in enumerate(example.inputs["texts"][1:]):
+            for index, text in enumerate(example.inputs["texts"][1:]):
                 pool.setdefault(
-                    _key(text), (text, self.tokenizer.decode(text["ids"], True) if place else example.reference)
+                    _key(text), (text, self.tokenizer.decode(text["ids"], True) if index else example.reference)
                 )
         for written in read_column(self.other_sources.get("corpus", []), "text", self.config.data.columns):
             text = self.sentences.tokenize(self.tokenizer, written, "document", self.max_length)

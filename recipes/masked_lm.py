@@ -38,7 +38,7 @@ class MaskedLM(Task):
     def encode(self, fields: Fields) -> list[Example]:
         if fields.predicts:  # Fill in the masks that the text has.
             ids = self.tokenizer(fields.text("text"), verbose=False)["input_ids"]
-            masks = [place for place, token in enumerate(ids[: self.max_length]) if token == self.mask_id]
+            masks = [position for position, token in enumerate(ids[: self.max_length]) if token == self.mask_id]
             if not masks:
                 raise UserError(f"the text has no {self.tokenizer.mask_token} to fill in.")
             inputs = {"input_ids": ids[: self.max_length], "masks": masks}
@@ -52,23 +52,23 @@ class MaskedLM(Task):
         )
         examples = []
         for ids, is_special in zip(pieces["input_ids"], pieces["special_tokens_mask"], strict=True):
-            ordinary = [place for place, flag in enumerate(is_special) if not flag]
-            # The number is fixed, and only the places are drawn, so that a step's targets are known ahead.
+            ordinary = [position for position, flag in enumerate(is_special) if not flag]
+            # The number is fixed, and only the positions are drawn, so that a step's targets are known ahead.
             targets = max(1, round(self.options.share * len(ordinary))) if ordinary else 0
             examples.append(Example({"input_ids": ids, "ordinary": ordinary}, len(ids), targets))
         return [example for example in examples if example.targets]
 
     def mask(self, example: Example) -> tuple[Tensor, Tensor]:
-        """The ids that the model gets, and the targets' places. Of those, 80% are masked and 10% replaced at random."""
+        """The model's ids, and the targets' positions. Of those, 80% are masked and 10% replaced at random."""
         ids, generator = torch.tensor(example.inputs["input_ids"]), example.generator()
         if "masks" in example.inputs:
             return ids, torch.tensor(example.inputs["masks"])
         ordinary = torch.tensor(example.inputs["ordinary"])
-        places = ordinary[torch.randperm(len(ordinary), generator=generator)[: example.targets]]
-        chance = torch.rand(len(places), generator=generator)
+        positions = ordinary[torch.randperm(len(ordinary), generator=generator)[: example.targets]]
+        chance = torch.rand(len(positions), generator=generator)
         at_random = torch.randint(self.vocabulary_size, chance.shape, generator=generator)
-        ids[places] = torch.where(chance < 0.8, self.mask_id, torch.where(chance < 0.9, at_random, ids[places]))
-        return ids, places
+        ids[positions] = torch.where(chance < 0.8, self.mask_id, torch.where(chance < 0.9, at_random, ids[positions]))
+        return ids, positions
 
     def show(self, example: Example) -> str:
         return self.tokenizer.decode(self.mask(example)[0])
@@ -76,8 +76,12 @@ class MaskedLM(Task):
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
         originals = pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)["input_ids"]
         masked = [self.mask(example) for example in examples]
-        places = torch.cat([row * originals.shape[1] + own for row, (_, own) in enumerate(masked)])
-        targets = {"targets": originals.flatten()[places], "places": places, "owners": places // originals.shape[1]}
+        positions = torch.cat([row * originals.shape[1] + own for row, (_, own) in enumerate(masked)])
+        targets = {
+            "targets": originals.flatten()[positions],
+            "places": positions,
+            "owners": positions // originals.shape[1],
+        }
         return pad_inputs([ids.tolist() for ids, _ in masked], self.pad_id) | targets
 
     def make_runner(self, model: PreTrainedModel) -> MaskedRunner:

@@ -61,13 +61,13 @@ class QuestionAnswering(Task):
 
         examples = []
         for number, offsets in enumerate(windows["offset_mapping"]):
-            inside = [place for place, part in enumerate(windows.sequence_ids(number)) if part == 1]
+            inside = [position for position, part in enumerate(windows.sequence_ids(number)) if part == 1]
             span = [0, 0]  # The first token stands for no answer.
             if spans and offsets[inside[0]][0] <= spans[0][0] and spans[0][1] <= offsets[inside[-1]][1]:
                 touched = [p for p in inside if offsets[p][1] > spans[0][0] and offsets[p][0] < spans[0][1]]
                 span = [touched[0], touched[-1]] if touched else span
             inputs = {name: windows[name][number] for name in ("input_ids", "token_type_ids") if name in windows}
-            inputs |= {"span": span, "first": inside[0], "offsets": [offsets[place] for place in inside]}
+            inputs |= {"span": span, "first": inside[0], "offsets": [offsets[position] for position in inside]}
             examples.append(Example(inputs, len(offsets), int(labelled), labelled=labelled))
         if not fields.training:
             answers = [context[start:end] for start, end in spans] or [""] * labelled

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 from accelerate import Accelerator
-from cards import HALF_BOUND
+from gpus import HALF_BOUND
 from harness import evaluating, load_prepared, reduce_batch, save
 
 from plainloop.batch import Batch

@@ -9,9 +9,9 @@ from pathlib import Path
 
 sys.path.append(str(ROOT := Path(__file__).parent.parent))
 
-import cards
 import families
 import families_with_lora
+import gpus
 import pytest
 import torch
 import transformers
@@ -70,7 +70,7 @@ def main(wanted):
     results = list(run_all(outcome, [case for case in cases if not wanted or wanted & set(case)]))
     causal = [result for result in results if result[0] in ("causal", "tower") and result[2] != "untested"]
     found = defaultdict(list)
-    for kind, family, path in [*results, *run_all(outcome_with_lora, causal, cards.enter)]:
+    for kind, family, path in [*results, *run_all(outcome_with_lora, causal, gpus.enter)]:
         found[kind, path].append(family)
     if not wanted:
         lines = [f"From transformers {transformers.__version__}:\n\n| task | path | families |\n| --- | --- | --- |"]

@@ -227,7 +227,7 @@ def test_the_estimate_of_activations_and_keys_is_near_what_a_model_keeps():
     )
 
 
-def test_budgets_follow_the_card_and_the_model():
+def test_budgets_follow_the_gpu_and_the_model():
     def on(gigabytes, model, trains=True):
         return budgets.budgets_for(model, gigabytes * 10**9, half=True, trains=trains)
 
@@ -240,17 +240,17 @@ def test_budgets_follow_the_card_and_the_model():
     assert on(24, model).train > 5 * small.train and on(8, shaped()) == budgets.Budgets(512, 512, 512)
 
 
-def smallest_card(totals):
+def smallest_gpu(totals):
     accelerator = train.Accelerator(cpu=True)
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=totals[accelerator.process_index])
-    card = SimpleNamespace(device=SimpleNamespace(type="cuda"), gather=accelerator.gather)
+    gpu = SimpleNamespace(device=SimpleNamespace(type="cuda"), gather=accelerator.gather)
     make = torch.tensor
     torch.tensor = lambda values, device: make(values)
-    return budgets.least_memory(card)
+    return budgets.least_memory(gpu)
 
 
-def test_all_ranks_plan_for_the_smallest_card(tmp_path):
-    assert Job(tmp_path, 2, smallest_card, [80 * 10**9, 24 * 10**9]).values == [24 * 10**9] * 2
+def test_all_ranks_plan_for_the_smallest_gpu(tmp_path):
+    assert Job(tmp_path, 2, smallest_gpu, [80 * 10**9, 24 * 10**9]).values == [24 * 10**9] * 2
 
 
 def test_the_share_of_the_peak_counts_the_products_that_were_made(project, accelerator, monkeypatch):

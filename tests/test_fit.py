@@ -23,7 +23,7 @@ import torch
 import transformers
 from harness import ROOT, Job, Results
 from huggingface_hub import ModelCard
-from test_configs_on_a_card import use_case
+from test_configs_on_a_gpu import use_case
 
 from eval_loop import evaluate
 from metrics import Metric

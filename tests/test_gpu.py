@@ -1,17 +1,17 @@
-"""The tiny model on a card, against the same run on the CPU. Without a GPU, the stand-in serves."""
+"""The tiny model on a GPU, against the same run on the CPU. Without a GPU, the stand-in serves."""
 
-import cards
+import gpus
 import plain
 import pytest
 import seeing
 import torch
-from cards import GPUS
+from gpus import GPUS
 
 MOST = min(GPUS, 2) or 2  # Processes.
 
 
 def on_gpus(project, processes, **keys):
-    return cards.run(project, "gpu", processes, **keys)
+    return gpus.run(project, "gpu", processes, **keys)
 
 
 @pytest.mark.slow
@@ -79,8 +79,8 @@ def test_under_fp16_the_same_steps_overflow_on_any_number_of_processes(project):
     project.write("train", [row | {"weight": 50} for row in project.train_rows])
     project.keys |= {"task": "recipes.row_weights.RowWeights", "data__eval": {}, "precision": "fp16"}
     project.keys |= {"train__max_steps": 10} | plain.CONSTANT
-    cards.run(project, "moved", 2, train__max_steps=1)
-    runs = [cards.run(project, name, processes) for name, processes in (("one", 1), ("two", 2), ("moved", 1))]
+    gpus.run(project, "moved", 2, train__max_steps=1)
+    runs = [gpus.run(project, name, processes) for name, processes in (("one", 1), ("two", 2), ("moved", 1))]
     one, two, moved = ([line["grad_norm"] is None for line in run.lines("train")] for run in runs)
     assert one == two == moved and one[0] and not all(one)
     assert runs[0].output.count("overflowed in fp16") == sum(one)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from cards import HALF_BOUND
+from gpus import HALF_BOUND
 from harness import ROOT
 
 from benchmarks.gpu_check import PARTS, TESTS

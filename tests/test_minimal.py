@@ -2,8 +2,8 @@
 
 import shutil
 
-import cards
 import faults
+import gpus
 import plain
 import pytest
 import tiny
@@ -42,10 +42,10 @@ def test_it_gives_the_lines_of_train_py_and_saves_the_model(project, alone, proc
     assert saved == pytest.approx(lines[-1]["loss"], abs=1e-4)
 
 
-def test_it_runs_on_a_card(project, alone):
-    job = Job(alone, 2, run_script, arguments(project), cards.stand_in_and(faults.insist_that_the_group_ends)).wait()
+def test_it_runs_on_a_gpu(project, alone):
+    job = Job(alone, 2, run_script, arguments(project), gpus.stand_in_and(faults.insist_that_the_group_ends)).wait()
     assert job.code == 0, job.output
-    assert Results(alone / "out").losses() == pytest.approx(project.run().losses(), rel=cards.HALF_BOUND)
+    assert Results(alone / "out").losses() == pytest.approx(project.run().losses(), rel=gpus.HALF_BOUND)
 
 
 def test_it_names_a_bad_row_and_overwrites_nothing(project, alone):

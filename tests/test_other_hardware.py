@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-import cards
+import gpus
 import pytest
 import torch
 from harness import ROOT
@@ -91,7 +91,7 @@ def test_an_fp16_overflow_and_a_score_that_is_no_number_are_written_as_json(proj
                 return scores
         """,
     )
-    run = project.run(task="steep.Steep", before=cards.stand_in_and(kind="t4"))
+    run = project.run(task="steep.Steep", before=gpus.stand_in_and(kind="t4"))
     lines = {file.name: strict_lines(file) for file in run.path.rglob("*.jsonl")}
     assert lines["metrics.jsonl"][0]["nothing"] is None and lines["metrics.jsonl"][1]["grad_norm"] is None
     assert json.loads((run.path / "report.json").read_text(), parse_constant=pytest.fail)

@@ -6,11 +6,11 @@ import random
 from itertools import combinations, product
 from pathlib import Path
 
-import cards
 import faults
+import gpus
 import pytest
 from harness import ROOT, Job, Results
-from test_configs_on_a_card import CASES, use_calmer_model, use_case
+from test_configs_on_a_gpu import CASES, use_calmer_model, use_case
 
 import train
 from plainloop.arguments import load_config
@@ -155,7 +155,7 @@ def assert_alike(line, wanted, is_exact):
         numbers = {key: value for key, value in wanted.items() if key not in ("group", "step", "set", "split")}
         assert {key: line[key] for key in numbers} == pytest.approx(numbers, abs=1e-4, rel=1e-4, nan_ok=True)
     else:
-        assert line["loss"] == pytest.approx(wanted["loss"], rel=cards.HALF_BOUND, abs=cards.HALF_BOUND / 10)
+        assert line["loss"] == pytest.approx(wanted["loss"], rel=gpus.HALF_BOUND, abs=gpus.HALF_BOUND / 10)
 
 
 @pytest.mark.parametrize("case", every(9, [case for case in ALL if not refusal(case)]))

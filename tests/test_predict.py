@@ -15,7 +15,7 @@ import tiny
 from harness import ROOT, Job, Launch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_configs_on_a_card import use_case
+from test_configs_on_a_gpu import use_case
 from test_pairs import CONFIGS
 
 import predict

@@ -3,7 +3,7 @@
 import os
 from itertools import islice
 
-import cards
+import gpus
 import jiwer
 import plain
 import pytest
@@ -168,6 +168,6 @@ def test_the_demo_runs_to_its_report_on_the_stand_in_offline(real):
     real.keys |= {"data__eval": real.write("eval", first_rows(ROOT / "samples/tickets/eval.jsonl", 6)), "threads": 2}
     # In bf16 too, as that rounds away part of a pretrained model's first update. This run also caches the model.
     cpu = real.run("cpu", report=False, precision="bf16", data__eval={})
-    card = real.run("card", before=cards.enter)
-    assert card.losses() == pytest.approx(cpu.losses(), rel=cards.HALF_BOUND)
-    assert "Note: Llama" not in card.output and (card.path / "report.html").exists()
+    gpu = real.run("gpu", before=gpus.enter)
+    assert gpu.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
+    assert "Note: Llama" not in gpu.output and (gpu.path / "report.html").exists()

@@ -1,6 +1,6 @@
-"""The stand-in refuses what a card refuses, so that a run which passes under it means something."""
+"""The stand-in refuses what a GPU refuses, so that a run which passes under it means something."""
 
-import cards
+import gpus
 import pytest
 import torch
 from accelerate import Accelerator
@@ -10,16 +10,16 @@ from stand_in import stand_in
 from plainloop.gather import distributed_concat
 
 REFUSED = {
-    "a sum": lambda card, host: card + host,
-    "a product": lambda card, host: host @ card,
-    "joining": lambda card, host: torch.stack([card[0], host[0]]),
-    "an index from the card": lambda card, host: host[card.long()],
-    "values from the host": lambda card, host: card.__setitem__(card > 0, host),
-    "a tensor from NumPy": lambda card, host: card * torch.from_numpy(host.numpy().copy()),
-    "a tensor from bytes": lambda card, host: card * torch.frombuffer(bytearray(8), dtype=torch.float32),
-    "a factory with no device": lambda card, host: card * torch.arange(2),
-    "a copy back": lambda card, host: card * card.cpu(),
-    "NumPy": lambda card, host: card.numpy(),
+    "a sum": lambda gpu, host: gpu + host,
+    "a product": lambda gpu, host: host @ gpu,
+    "joining": lambda gpu, host: torch.stack([gpu[0], host[0]]),
+    "an index from the GPU": lambda gpu, host: host[gpu.long()],
+    "values from the host": lambda gpu, host: gpu.__setitem__(gpu > 0, host),
+    "a tensor from NumPy": lambda gpu, host: gpu * torch.from_numpy(host.numpy().copy()),
+    "a tensor from bytes": lambda gpu, host: gpu * torch.frombuffer(bytearray(8), dtype=torch.float32),
+    "a factory with no device": lambda gpu, host: gpu * torch.arange(2),
+    "a copy back": lambda gpu, host: gpu * gpu.cpu(),
+    "NumPy": lambda gpu, host: gpu.numpy(),
 }
 
 
@@ -29,17 +29,17 @@ def test_it_refuses(mistake):
         REFUSED[mistake](torch.ones(2, device="cuda"), torch.ones(2))
 
 
-def test_it_allows_what_a_card_allows():
+def test_it_allows_what_a_gpu_allows():
     with stand_in():
-        card, host = torch.ones(2).cuda(), torch.ones(2)
-        results = [card * host[0], card[host.long()], host.to(card), host.type_as(card), card.new_zeros(1)]
-        assert all(result.is_cuda for result in results) and not host.copy_(card).is_cuda
+        gpu, host = torch.ones(2).cuda(), torch.ones(2)
+        results = [gpu * host[0], gpu[host.long()], host.to(gpu), host.type_as(gpu), gpu.new_zeros(1)]
+        assert all(result.is_cuda for result in results) and not host.copy_(gpu).is_cuda
 
 
 def test_autocast_follows_cudas_lists():
     with stand_in("t4"), torch.autocast("cuda", torch.float16):
-        card, host = torch.ones(2, 2, device="cuda"), torch.ones(2, 2)
-        results = [card @ card, card.half().softmax(-1), card.half() * 2, host @ host]
+        gpu, host = torch.ones(2, 2, device="cuda"), torch.ones(2, 2)
+        results = [gpu @ gpu, gpu.half().softmax(-1), gpu.half() * 2, host @ host]
     assert [result.dtype for result in results] == [torch.float16, torch.float32, torch.float16, torch.float32]
 
 
@@ -58,7 +58,7 @@ def test_the_backward_pass_takes_its_gradient_and_is_watched():
 
 
 def exchange():
-    cards.enter()
+    gpus.enter()
     accelerator = Accelerator()
     for collective in (accelerator.gather, accelerator.reduce, torch.distributed.all_reduce):
         with pytest.raises(RuntimeError, match="device type cpu"):
@@ -88,4 +88,4 @@ def test_a_host_tensor_that_is_planted_in_a_task_fails_the_run(project):
     )
     project.keys |= {"task": "careless.Careless", "train__max_steps": 1}
     project.run("cpu")
-    assert "Expected all tensors to be on the same device" in project.run(code=1, before=cards.enter).output
+    assert "Expected all tensors to be on the same device" in project.run(code=1, before=gpus.enter).output

@@ -4,9 +4,9 @@ import json
 from functools import partial
 from itertools import pairwise
 
-import cards
 import families
 import families_with_lora
+import gpus
 import kernels
 import pytest
 import torch
@@ -31,7 +31,7 @@ TF32_SWITCHES = {
 
 
 def packs_under_tf32(project, switch):
-    cards.enter()
+    gpus.enter()
     TF32_SWITCHES[switch]()
     task, *_ = project.load()
     model = load_prepared(Accelerator(), task)
@@ -71,22 +71,22 @@ def install_flash_attention(sees_padding=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("card", "lora"), [("bf16", None), ("t4", {"r": 2})])
-def test_flash_attention_is_checked_in_half_precision(project, model_folder, card, lora):
+@pytest.mark.parametrize(("gpu", "lora"), [("bf16", None), ("t4", {"r": 2})])
+def test_flash_attention_is_checked_in_half_precision(project, model_folder, gpu, lora):
     project.keys |= {"model__name": model_folder("llama", initializer_range=0.1), "model__lora": lora}
     project.keys |= {"train__lr": 1e-4, "train__max_steps": 2, "eval__generate": {"always": True, "max_new_tokens": 3}}
-    keys = {"model__kwargs": {"attn_implementation": "flash_attention_2"}, "precision": cards.PRECISIONS[card]}
-    run = project.run("flash", before=cards.stand_in_and(install_flash_attention, kind=card), **keys)
+    keys = {"model__kwargs": {"attn_implementation": "flash_attention_2"}, "precision": gpus.PRECISIONS[gpu]}
+    run = project.run("flash", before=gpus.stand_in_and(install_flash_attention, kind=gpu), **keys)
     assert "cannot be packed with flash_attention_2 attention. It runs padded batches." in run.output
     assert "at a time" not in run.output and "chunked head" not in run.output
-    assert run.losses() == pytest.approx(project.run().losses(), rel=cards.HALF_BOUND)
+    assert run.losses() == pytest.approx(project.run().losses(), rel=gpus.HALF_BOUND)
 
 
 def test_in_half_precision_the_checks_still_find_a_fault_and_name_a_wrong_precision(project):
     project.keys |= {"model__kwargs": {"attn_implementation": "flash_attention_2"}}
-    faulty = cards.stand_in_and(partial(install_flash_attention, sees_padding=True))
+    faulty = gpus.stand_in_and(partial(install_flash_attention, sees_padding=True))
     assert "generates one row at a time" in project.evaluate(before=faulty).output
-    message = project.refusal("fp32", before=cards.stand_in_and(install_flash_attention), precision="fp32")
+    message = project.refusal("fp32", before=gpus.stand_in_and(install_flash_attention), precision="fp32")
     assert "only support fp16 and bf16" in message and "Check precision" in message
 
 
@@ -114,21 +114,21 @@ def serve_kernels(layer):
 @pytest.mark.slow
 def test_kernels_from_the_hub_are_off_unless_asked_for_and_then_checked_and_recorded(project):
     project.keys |= {"train__max_steps": 2, "precision": "fp32"}
-    right, wrong = (cards.stand_in_and(partial(serve_kernels, layer)) for layer in (Norm, WrongNorm))
+    right, wrong = (gpus.stand_in_and(partial(serve_kernels, layer)) for layer in (Norm, WrongNorm))
     plain = project.run("plain", before=wrong)
     assert plain.losses() == pytest.approx(project.run("cpu").losses(), abs=1e-5)
     assert "kernels" not in json.loads((plain.path / "run.json").read_text())["machine"]
 
     project.keys["model__kwargs"] = {"use_kernels": True}
     assert "With the hub's kernels, LlamaForCausalLM gives other logits" in project.refusal(before=wrong)
-    assert "Cannot load the hub's kernels" in project.refusal(before=cards.enter)
+    assert "Cannot load the hub's kernels" in project.refusal(before=gpus.enter)
     run = project.run(before=right)
     assert "RMSNorm" in json.loads((run.path / "run.json").read_text())["machine"]["kernels"]
     assert run.losses() == pytest.approx(plain.losses(), abs=1e-4)
 
 
 def lora_path(family):
-    cards.enter()
+    gpus.enter()
     return families_with_lora.check("causal", family)
 
 
@@ -169,7 +169,7 @@ def test_lora_on_experts_trains_sharded_in_bf16(project, model_folder):
     }
     run = project.run("sharded", 2, precision="bf16", train__shard=True)
     assert "Note" not in run.output.replace("Note: the model may never learn to stop", "")
-    assert run.losses() == pytest.approx(project.run().losses(), rel=cards.HALF_BOUND)
+    assert run.losses() == pytest.approx(project.run().losses(), rel=gpus.HALF_BOUND)
 
 
 def test_a_lack_of_memory_is_not_held_against_the_model(project, accelerator, monkeypatch):

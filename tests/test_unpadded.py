@@ -4,7 +4,7 @@ import copy
 import random
 from functools import cache, partial
 
-import cards
+import gpus
 import plain
 import pytest
 import tiny
@@ -199,9 +199,9 @@ def test_no_hook_of_a_run_is_taken_for_a_users(project, model_folder, shard):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["checkpointed", "sharded", "on a card"])
+@pytest.mark.parametrize("where", ["checkpointed", "sharded", "on a GPU"])
 def test_a_run_with_very_unlike_rows_equals_a_plain_loop(project, where):
-    """A card leaves padding out only where there is much."""
+    """A GPU leaves padding out only where there is much."""
     model, tokenizer = build(), tiny.make_tokenizer()
     for part in (model, tokenizer):
         part.save_pretrained(project.folder / "model")
@@ -219,7 +219,7 @@ def test_a_run_with_very_unlike_rows_equals_a_plain_loop(project, where):
     run_with = {
         "checkpointed": partial(project.run, before=say_when_padding_is_left_out),
         "sharded": partial(project.run, processes=2, train__shard=True, before=say_when_padding_is_left_out),
-        "on a card": partial(project.run, before=cards.stand_in_and(say_when_padding_is_left_out), precision="fp32"),
+        "on a GPU": partial(project.run, before=gpus.stand_in_and(say_when_padding_is_left_out), precision="fp32"),
     }
     run = run_with[where]()
     assert "Padding was left out." in run.output

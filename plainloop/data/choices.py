@@ -23,7 +23,7 @@ def read_choices(fields: Fields) -> tuple[list[str], int | None]:
         if len(marks) != len(texts) or marks.count(1) != 1 or marks.count(0) != len(marks) - 1:
             raise UserError("a label that is a list must have a 1 for the one right choice, and a 0 for each other.")
         return texts, marks.index(1)
-    label, places = fields.text("label").strip(), range(len(texts))
+    label, indices = fields.text("label").strip(), range(len(texts))
     if len(set(texts)) < len(texts):
         fields.note("two choices are the same text. Only the first of them can be picked")
     if own_labels.count(label) == 1:
@@ -32,7 +32,7 @@ def read_choices(fields: Fields) -> tuple[list[str], int | None]:
         raise UserError(f"the label {label} is not one of the choices' own, {', '.join(own_labels)}.")
     if label not in texts or type(fields.value("label")) is int:
         fields.note_number(label, len(texts))
-    if type(fields.value("label")) is int and int(label) in places:
+    if type(fields.value("label")) is int and int(label) in indices:
         if int(label) in values and texts[int(label)] != label:
             raise UserError(
                 f"the label {label} could be an index or a choice. For an index, write the choices as text."
@@ -40,7 +40,7 @@ def read_choices(fields: Fields) -> tuple[list[str], int | None]:
         return texts, int(label)
     found = {
         n
-        for n in places
+        for n in indices
         if label in (str(n), texts[n].strip()) or (label and label.upper() == ascii_uppercase[n : n + 1])
     }
     if len({texts[n] for n in found}) != 1:

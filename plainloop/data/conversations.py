@@ -34,7 +34,9 @@ def read_conversation(fields: Fields, needs_answer: bool = True) -> list[Message
     shapes = ("messages", "conversations", "prompt", "instruction", "text")
     present = [role for role in shapes if fields.has(role)]
     # A role that the user named wins; then one with a value, as a table that mixes shapes has every column.
-    named = {*fields.columns, *["prompt"] * ("completion" in fields.columns and "messages" not in fields.columns)}
+    named = set(fields.columns)
+    if "completion" in named and "messages" not in named:
+        named.add("prompt")
     shape = min(present, key=lambda role: (role not in named, fields.get(role) is None), default=None)
     if shape == "text" and "text" not in fields.columns and (fields.has("completion") or "prompt" in fields.columns):
         shape = None

@@ -155,7 +155,7 @@ class Fields:
         return found
 
     def note_number(self, label: str, count: int) -> None:
-        """For a label that is a place among `count`. All rows together show whether the file counts from 1."""
+        """For a label that is an index among `count`. All rows together show whether the file counts from 1."""
         if label in ("0", str(count)):
             self.signs.add(HAS_A_ZERO if label == "0" else IS_ONE_PAST_THE_END)
 

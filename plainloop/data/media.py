@@ -67,11 +67,11 @@ def read_media(fields: Fields, needs_answer: bool = True) -> list[Message] | Non
             if message["role"] != "assistant":
                 first, *rest = re.split(rf"\n?<{kind}>\n?", message["content"])
                 message["content"] = first + "".join(_mark(parts, kind) + text for text in rest)
-        places = sum(parts[n] == (kind, None) for message in messages for n in _numbers(message["content"]))
-        if not places:
+        placeholders = sum(parts[n] == (kind, None) for message in messages for n in _numbers(message["content"]))
+        if not placeholders:
             question["content"] = "".join(_mark(parts, kind) for _ in files) + question["content"]
-        elif places != len(files):
-            raise UserError(f"{kind}: the messages have places for {places}, but the row has {len(files)}.")
+        elif placeholders != len(files):
+            raise UserError(f"{kind}: the messages have places for {placeholders}, but the row has {len(files)}.")
     messages = [_with_parts(message, parts, columns, fields.source_row.folder) for message in messages]
     return messages if files_of(messages) else None
 

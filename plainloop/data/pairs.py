@@ -60,7 +60,7 @@ def _without_answer(fields: Fields, messages: list[Message], answers: list[str])
 
 
 def _from_transcripts(fields: Fields, has_template: bool) -> list[list[Message]]:
-    """Two whole texts, whose shared start is the prompt."""
+    """Two whole texts, whose shared prefix is the prompt."""
     texts = [fields.text(role) for role in ("chosen", "rejected")]
     has_speakers = all((first := _SPEAKER.match(text)) and first[1] == "Human" for text in texts)
     if has_speakers and has_template:

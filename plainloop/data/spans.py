@@ -1,4 +1,4 @@
-"""A question's `answers`, as places in its `context`."""
+"""A question's `answers`, as positions in its `context`."""
 
 from contextlib import suppress
 from typing import Any

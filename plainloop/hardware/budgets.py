@@ -16,7 +16,7 @@ from plainloop.hardware.cpu_memory import LARGE
 from plainloop.models.quantize import true_shape
 from plainloop.scores import chunk_rows
 
-_USABLE = 0.85  # Of a card's memory. The rest is for the driver, and for gaps between tensors.
+_USABLE = 0.85  # Of a GPU's memory. The rest is for the driver, and for gaps between tensors.
 _FEWEST = 512
 _MOST = 65_536  # Beyond that, a larger batch is no faster.
 _MOST_GENERATING = 1_048_576

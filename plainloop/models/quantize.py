@@ -94,7 +94,7 @@ def save_base_config(model: Any, file: Path) -> None:
 
 
 def dequantize(model: Any) -> Any:
-    """The rounded weights as plain ones, on the CPU, as a card may not hold them."""
+    """The rounded weights as plain ones, on the CPU, as a GPU may not hold them."""
     transposed = [name for name, layer in model.named_modules() if getattr(layer, "source_cls", None) is Conv1D]
     model = model.to("cpu").dequantize()
     for name in transposed:  # GPT-2's layers.

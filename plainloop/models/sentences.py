@@ -59,7 +59,7 @@ class SentenceSettings:
         ids = tokenizer(whole, truncation=True, max_length=max_length)["input_ids"]
         start = [] if self.pools_prompt or not prompt else tokenizer(prompt)["input_ids"]
         skipped = len(start) - bool(start and start[-1] in tokenizer.all_special_ids)
-        return {"ids": ids, "pooled": [int(place >= min(skipped, len(ids) - 1)) for place in range(len(ids))]}
+        return {"ids": ids, "pooled": [int(position >= min(skipped, len(ids) - 1)) for position in range(len(ids))]}
 
     def pool(self, states: Tensor, pooled: Tensor) -> Tensor:
         """`pooled` is 1 for the tokens that count."""

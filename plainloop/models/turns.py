@@ -36,7 +36,10 @@ def _attempts(template: Template, context: list[Message], message: Message, tool
         return _parted(template, context, turn, tools, prompt)
 
     # As the template writes it, with the thought where the row has it or else where the template looks for it.
-    turns = [message] if not thought else [message] * (not (opened and key)) + [plain | {str(key): thought}] * bool(key)
+    turns = [message]
+    if thought and key:
+        moved = plain | {key: thought}
+        turns = [moved] if opened else [message, moved]
     for turn in turns:
         unmatched, rest = parted(turn)
         if not unmatched.strip() and (not thought or thought[:80] in rest):

@@ -21,7 +21,6 @@ from plainloop.evaluation.metric import SHARE, Counts, Metric, add_counts, ratio
 
 MAX_BLOCKS = 1000
 UNBOUNDED = (-math.inf, math.inf)
-Place = tuple[Any, ...]  # () for the whole set, or (column, value).
 
 
 @dataclass
@@ -48,24 +47,24 @@ class _Counts:
     """Rows' counts, flat, as a dict for each would take several times the memory."""
 
     def __init__(self) -> None:
-        self.rows, self.places, self.ends, self.values = list[int](), list[int](), [0], list[Any]()
+        self.rows, self.key_indices, self.ends, self.values = list[int](), list[int](), [0], list[Any]()
         self.keys: dict[str, int] = {}
-        self.last_names, self.last_places = tuple[str, ...](), list[int]()
+        self.last_names, self.last_indices = tuple[str, ...](), list[int]()
 
     def add(self, row: int, counts: Counts) -> None:
         self.rows.append(row)
         if (names := tuple(counts)) != self.last_names:  # Most metrics count the same things on every row.
-            self.last_names, self.last_places = names, [self.keys.setdefault(key, len(self.keys)) for key in names]
-        self.places += self.last_places
+            self.last_names, self.last_indices = names, [self.keys.setdefault(key, len(self.keys)) for key in names]
+        self.key_indices += self.last_indices
         self.values += counts.values()
         self.ends.append(len(self.values))
 
     def column(self) -> Column:
         rows, keys = np.array(self.rows), list(self.keys)
         if list in set(map(type, self.values)):
-            listed = [{keys[self.places[n]]: self.values[n] for n in range(*ends)} for ends in pairwise(self.ends)]
+            listed = [{keys[self.key_indices[n]]: self.values[n] for n in range(*ends)} for ends in pairwise(self.ends)]
             return Column(rows, [], sparse.csr_array((len(rows), 0)), listed)
-        parts = np.array(self.values, dtype=float), self.places, self.ends
+        parts = np.array(self.values, dtype=float), self.key_indices, self.ends
         return Column(rows, keys, sparse.csr_array(parts, shape=(len(rows), len(keys))), None)
 
 

@@ -141,7 +141,7 @@ def _winner(findings: Findings) -> tuple[str, str]:
     if findings.has_seeds:
         sentence += " These are means over seeds, and the verdict allows for both the rows and the seeds."
     if not close:
-        return f"{winner.name} wins" + ", by very little" * second.is_slight, sentence
+        return f"{winner.name} wins" + (", by very little" if second.is_slight else ""), sentence
     title = "No clear winner" if len(close) == len(others) else f"{winner.name} leads, but not alone"
-    tested = f"these {second.rows} rows" + " and these seeds" * findings.has_seeds
+    tested = f"these {second.rows} rows" + (" and these seeds" if findings.has_seeds else "")
     return title, f"{sentence} On {tested}, {listed(close)} cannot be told from it."

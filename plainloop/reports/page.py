@@ -11,8 +11,8 @@ from markupsafe import Markup
 
 from plainloop.console import counted, group_name, printable, table
 from plainloop.errors import UserError
+from plainloop.evaluation.scoreboard import GroupKey
 from plainloop.reports import words
-from plainloop.reports.bootstrap import Place
 from plainloop.reports.headline import headline
 from plainloop.reports.plots import COLOURS, chart, chart_together, common_scale
 from plainloop.reports.rows import MOST_LISTED, SHOWN_CLASSES, pick_rows
@@ -161,7 +161,7 @@ def _describe_set(
     }
 
 
-def _warned(findings: Findings, name: str) -> list[Place]:
+def _warned(findings: Findings, name: str) -> list[GroupKey]:
     groups = [c.key[1] for c in words.setbacks(findings) if c.set == name and c.group and not c.is_slight]
     classes = (
         [(None, row.name) for row in findings.classes[name].rows if row.fell or (row.true and not row.hits)]
@@ -169,10 +169,10 @@ def _warned(findings: Findings, name: str) -> list[Place]:
         else []
     )
     named = {value for _, value in classes}
-    return [*classes, *(place for place in dict.fromkeys(groups) if place[1] not in named)][:_MOST_WARNED]
+    return [*classes, *(group_key for group_key in dict.fromkeys(groups) if group_key[1] not in named)][:_MOST_WARNED]
 
 
-def _whole_chart(runs: list[Run], findings: Findings, key: tuple[str, Place, str]) -> dict[str, Any] | None:
+def _whole_chart(runs: list[Run], findings: Findings, key: tuple[str, GroupKey, str]) -> dict[str, Any] | None:
     bounds = findings.bounds[key[0], key[2]]
     if findings.ranking:
         each = [band([run.curve(key) for run in entry]) for entry in _entries(findings, runs)]
@@ -237,7 +237,7 @@ def _verdict_table(findings: Findings) -> list[list[Any]]:
     for c in findings.overall:
         is_idle = c.metric == "cut_off" and (c.against == "best" or c.before == c.after == 0)
         if not is_idle and (c.against != "best" or c.steps != latest[c.key]):
-            steps = f"{c.steps[0]} -> {c.steps[1]}" + " (its peak)" * (c.against == "best")
+            steps = f"{c.steps[0]} -> {c.steps[1]}" + (" (its peak)" if c.against == "best" else "")
             rows.append(
                 [c.set, c.metric, steps, number(c.before), number(c.after), _with_interval(c), words.verdict(c)]
             )
@@ -252,7 +252,7 @@ def _ranking_table(findings: Findings) -> list[list[Any]]:
     for standing in findings.ranking:
         behind = [_with_interval(standing.behind), words.verdict(standing.behind)] if standing.behind else ["", "first"]
         value = number(standing.value) + (f" (spread {number(standing.spread)})" if standing.runs[1:] else "")
-        name = standing.name + " (unfinished)" * any(run.is_unfinished for run in standing.runs)
+        name = standing.name + (" (unfinished)" if any(run.is_unfinished for run in standing.runs) else "")
         rows.append([name, *(standing.settings[key][-30:] for key in keys), value, *behind])
     return rows
 

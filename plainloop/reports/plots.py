@@ -36,7 +36,7 @@ def chart(
         steps, values, margins = _thin(points)
         low, high = np.clip([values - margins, values + margins], *bounds)
         axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
-        axes.plot(steps, values, color=colour, linewidth=1.4, marker="." * (len(points) <= 30), clip_on=False)
+        axes.plot(steps, values, color=colour, linewidth=1.4, marker="." if len(points) <= 30 else "", clip_on=False)
         for step, value, _ in [point for point in points if point[0] == best and math.isfinite(point[1])]:
             axes.plot(step, value, "o", markersize=9, fillstyle="none", color="#1d232b", clip_on=False, gid="best")
     return text.getvalue()[text.getvalue().index("<svg") :]
@@ -46,17 +46,17 @@ def chart_together(curves: Sequence[list[Point]], bounds: Range = _ANY) -> str:
     """A curve for each run, in the order of COLOURS. Past those they repeat, dashed. One point is a level line."""
     text = io.StringIO()
     with _axes(text, sorted({point[0] for curve in curves for point in curve}), common_scale(curves, bounds)) as axes:
-        for place, points in reversed(list(enumerate(curves))):
-            style = {"color": COLOURS[place % len(COLOURS)], "linestyle": "-" if place < len(COLOURS) else "--"}
+        for index, points in reversed(list(enumerate(curves))):
+            style = {"color": COLOURS[index % len(COLOURS)], "linestyle": "-" if index < len(COLOURS) else "--"}
             if len(points) == 1:
                 axes.axhline(points[0][1], **style | {"linestyle": ":", "linewidth": 1})
             if points:
-                marker = "." * (len(points) <= 30)
+                marker = "." if len(points) <= 30 else ""
                 steps, values, margins = _thin(points)
                 if margins.any():
                     low, high = np.clip([values - margins, values + margins], *bounds)
                     axes.fill_between(steps, low, high, color=style["color"], alpha=0.15, linewidth=0, gid="band")
-                axes.plot(steps, values, linewidth=1.2 if place else 2, marker=marker, clip_on=False, **style)
+                axes.plot(steps, values, linewidth=1.2 if index else 2, marker=marker, clip_on=False, **style)
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 

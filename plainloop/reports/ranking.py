@@ -33,13 +33,13 @@ def rank_runs(runs: list[Run], by: str | None = None) -> Findings:
         middles.append(sorted(entry, key=values.__getitem__)[len(entry) // 2])
         shown = dict(settings[entry[0]])
         if "seed" in shown:
-            shown["seed"] = ", ".join(settings[place]["seed"] for place in entry)
-        own = [values[place] for place in entry]
+            shown["seed"] = ", ".join(settings[index]["seed"] for index in entry)
+        own = [values[index] for index in entry]
         standings.append(Standing(name, runs[middles[-1]], fmean(own), shown, None, [runs[n] for n in entry], own))
     order = sorted(range(len(entries)), key=lambda n: (math.isnan(standings[n].value), sign * standings[n].value))
     winner, *others = order
     findings.ranking, findings.run = [standings[n] for n in order], standings[winner].run
-    tail = _tail(len(entries), min(len(deciding.rows.places[key[1]]), MAX_BLOCKS))
+    tail = _tail(len(entries), min(len(deciding.rows.members[key[1]]), MAX_BLOCKS))
     for other in others:
         for shared in sets:
             pair = (0, 1) if len(entries) == 2 else (other, winner)
@@ -83,10 +83,10 @@ class _SharedSet:
                         "data.eval_fraction. Give all runs the same data.split_seed, such as 0."
                     )
                 raise UserError(
-                    f"{names[0]} and {label} did not evaluate the same rows of '{name}' ({len(self.rows.places[()])} "
-                    f"and {len(other.places[()])} rows). Use the same file, `map`, model.max_length and data.too_long."
+                    f"{names[0]} and {label} did not evaluate the same rows of '{name}' ({len(self.rows.members[()])} "
+                    f"and {len(other.members[()])} rows). Use the same file, `map`, model.max_length and data.too_long."
                 )
-            self.rows.places |= other.places
+            self.rows.members |= other.members
             self.rows.labels.labels |= other.labels.labels
         self._known: dict[Key, list[Estimate]] = {}
         self.tallies = [Tally() for _ in runs]
@@ -115,7 +115,7 @@ class _SharedSet:
 
     def keys(self) -> list[Key]:
         found = [(key, self.rows.resamplers(*(columns[key] for columns in self.columns))) for key in self.metrics]
-        return [(self.name, place, key) for key, places in found for place in places]
+        return [(self.name, index, key) for key, members in found for index in members]
 
     def values(self, key: Key) -> list[float]:
         """Each run's score, on the rows that all have scored."""
@@ -139,7 +139,7 @@ class _SharedSet:
 
     def _allow_for_seeds(self, comparison: Comparison, entries: list[list[int]], pair: tuple[int, int]) -> None:
         estimates = self._estimates(comparison.key)
-        each = [[estimates[place] for place in entry] for entry in entries]
+        each = [[estimates[index] for index in entry] for entry in entries]
         before, after = (mean_of(each[side]) for side in pair)
         comparison.before, comparison.after, comparison.rows = before.value, after.value, after.rows
         comparison.difference, comparison.draws = after.value - before.value, after.draws - before.draws

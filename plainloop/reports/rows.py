@@ -13,7 +13,7 @@ from plainloop.console import group_name
 from plainloop.data.rows import Row
 from plainloop.errors import UserError
 from plainloop.evaluation.metric import Metric, ratio
-from plainloop.reports.bootstrap import Place
+from plainloop.evaluation.scoreboard import GroupKey
 from plainloop.reports.classes import Tally
 from plainloop.reports.runs import Run
 
@@ -49,7 +49,7 @@ class Changes:
     worsened: list[Change]
     note: str = ""
     worst: list[Change] = field(default_factory=list)
-    warned: dict[Place, list[Change]] = field(default_factory=dict)
+    warned: dict[GroupKey, list[Change]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)  # Of rows: all, wrong, improved and worsened.
     perfect: float | None = None  # The score of a row that is right, if the metric has one.
     listed: list[Change] = field(default_factory=list)  # Every wrong or changed row, up to a limit.
@@ -80,7 +80,7 @@ def pick_rows(
     earlier: tuple[Run, int] | None,
     later: tuple[Run, int],
     keys: list[str],
-    warned: Sequence[Place] = (),
+    warned: Sequence[GroupKey] = (),
     bounds: dict[str, tuple[float, float]] | None = None,
     most_listed: int = 0,
 ) -> Changes | None:
@@ -116,9 +116,9 @@ def pick_rows(
             changes.counts["wrong or changed"] += bool(ranks)
             if ranks and len(changes.listed) < most_listed:
                 changes.listed.append(_change(before, score, old, new))
-            for place in warned if is_wrong else ():
-                if _belongs(new, place):
-                    ranks[place] = (-gain if gain < 0 and place[0] else 0, *ranks["wrong"])
+            for group_key in warned if is_wrong else ():
+                if _belongs(new, group_key):
+                    ranks[group_key] = (-gain if gain < 0 and group_key[0] else 0, *ranks["wrong"])
             for kind, rank in ranks.items():
                 heap, entry = heaps[kind], (rank, -new["index"], before, score, old, new)
                 (heapq.heappush if len(heap) < 2 * SHOWN_ROWS else heapq.heappushpop)(heap, entry)
@@ -144,15 +144,15 @@ def _row_score(metric: Metric, key: str, line: dict[str, Any]) -> float:
         return math.nan
 
 
-def _belongs(line: dict[str, Any], place: Place) -> bool:
-    column, value = place
+def _belongs(line: dict[str, Any], group_key: GroupKey) -> bool:
+    column, value = group_key
     if column is not None:
         return line.get("group", {}).get(column, ...) == value
     labels: list[Any] = line["reference"] if isinstance(line.get("reference"), list) else [line.get("reference")]
     return value in labels or ("words" in line.get("values", ()) and value in [tag[2:] for tag in labels])
 
 
-def _fill(changes: Changes, heaps: dict[Any, list[Any]], warned: Sequence[Place], run: Run, name: str) -> Changes:
+def _fill(changes: Changes, heaps: dict[Any, list[Any]], warned: Sequence[GroupKey], run: Run, name: str) -> Changes:
     taken: set[int] = set()
 
     def take(kind: Any, count: int, again: bool = True) -> list[Change]:
@@ -160,7 +160,7 @@ def _fill(changes: Changes, heaps: dict[Any, list[Any]], warned: Sequence[Place]
         taken.update(entry[1] for entry in entries)
         return [_change(*entry[2:]) for entry in entries]
 
-    changes.warned = {place: take(place, _SHOWN_OF_A_GROUP, again=False) for place in warned}
+    changes.warned = {group_key: take(group_key, _SHOWN_OF_A_GROUP, again=False) for group_key in warned}
     changes.worst = take("wrong", SHOWN_ROWS, again=False)
     changes.improved, changes.worsened = take("improved", SHOWN_ROWS), take("worsened", SHOWN_ROWS)
     changes.note = _add_inputs(run, name, changes.every_row() + changes.listed)

@@ -62,9 +62,9 @@ class Run:
         if number != (rows := self._rows.get((set_name, step), number)):
             raise UserError(f"{file} is damaged: it has {number} lines for {rows} rows. {remedy}")
 
-    def evaluations(self, set_name: str, place: tuple[Any, ...] = ()) -> list[dict[str, Any]]:
+    def evaluations(self, set_name: str, group_key: tuple[Any, ...] = ()) -> list[dict[str, Any]]:
         """The log's lines for a set, or for one group of it."""
-        group, steps = dict([place] if place else []), set(self.steps.get(set_name, []))
+        group, steps = dict([group_key] if group_key else []), set(self.steps.get(set_name, []))
         return [e for e in self.log if e.get("set") == set_name and e.get("group") == group and e["step"] in steps]
 
     def curve(self, key: tuple[str, tuple[Any, ...], str]) -> list[tuple[int, float]]:

@@ -16,16 +16,16 @@ UNTESTED = (
 
 
 def entries_of(runs: list[Run], settings: list[dict[str, str]]) -> list[list[int]]:
-    """The runs' places, grouped. A repeat with the same seed says nothing about seeds, and stands alone."""
+    """The runs' indices, grouped. A repeat with the same seed says nothing about seeds, and stands alone."""
     entries: list[list[int]] = []
     others = [{key: value for key, value in own.items() if key != "seed"} for own in settings]
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         for entry in entries:
-            if others[entry[0]] == others[place] and all(runs[n].config.seed != run.config.seed for n in entry):
-                entry.append(place)
+            if others[entry[0]] == others[index] and all(runs[n].config.seed != run.config.seed for n in entry):
+                entry.append(index)
                 break
         else:
-            entries.append([place])
+            entries.append([index])
     return entries
 
 

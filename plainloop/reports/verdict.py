@@ -11,9 +11,10 @@ from scipy import stats
 
 from plainloop.evaluation.metric import SHARE, Metric
 from plainloop.evaluation.results import flat_name
+from plainloop.evaluation.scoreboard import GroupKey
 from plainloop.labels import OVER_CLASSES, GroupLabels
 from plainloop.reports.baselines import Answers, Baseline
-from plainloop.reports.bootstrap import UNBOUNDED, Column, Estimate, Place, Resampler, margin, read_columns
+from plainloop.reports.bootstrap import UNBOUNDED, Column, Estimate, Resampler, margin, read_columns
 from plainloop.reports.classes import ClassScore, ClassTable, Tally
 from plainloop.reports.runs import Run
 from plainloop.reports.seeds import spread
@@ -23,7 +24,7 @@ CURVE_DRAWS = 100  # For the bands around curves.
 MIN_ROWS = 10  # Fewer are too few to judge.
 FALSE_ALARMS = 0.05  # The chance that a report calls any group worse when none is.
 MOST_GROUP_CURVES = 40
-Key = tuple[str, Place, str]  # A score: its set, its group and its metric.
+Key = tuple[str, GroupKey, str]  # A score: its set, its group and its metric.
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Comparison:
 
 @dataclass
 class Standing:
-    """An entry's place among several: one run, or those that differ only in their seed."""
+    """An entry's rank among several: one run, or those that differ only in their seed."""
 
     name: str
     run: Run  # Of several, the one whose score is in the middle.
@@ -162,25 +163,28 @@ class SetRows:
 
     def __init__(self, run: Run, name: str, step: int) -> None:
         self.name, self.seed, self.labels = name, run.config.seed, GroupLabels()
-        places, hashes = defaultdict(list), xxhash.xxh3_64()
+        members, hashes = defaultdict(list), xxhash.xxh3_64()
         for position, line in enumerate(run.predictions(name, step)):
             hashes.update(line["hash"].encode())
             self.labels.add(line.get("group", {}), line.get("values", {}), line.get("reference"))
-            for place in [(), *line.get("group", {}).items()]:
-                places[place].append(position)
-        ordered = sorted(places, key=lambda place: [(part is None, part) for part in place])
-        self.places, self.identity = {place: np.array(places[place]) for place in ordered}, hashes.hexdigest()
+            for group_key in [(), *line.get("group", {}).items()]:
+                members[group_key].append(position)
+        ordered = sorted(members, key=lambda group_key: [(part is None, part) for part in group_key])
+        self.members, self.identity = (
+            {group_key: np.array(members[group_key]) for group_key in ordered},
+            hashes.hexdigest(),
+        )
 
-    def resamplers(self, *columns: Column) -> dict[Place, Resampler]:
+    def resamplers(self, *columns: Column) -> dict[GroupKey, Resampler]:
         """For the rows of each group that have the metric in all these evaluations."""
-        have = np.zeros(len(self.places[()]), dtype=int)
+        have = np.zeros(len(self.members[()]), dtype=int)
         for column in columns:
             have[column.rows] += 1
-        shared = {place: rows[have[rows] == len(columns)] for place, rows in self.places.items()}
-        return {place: Resampler(rows, self.seed) for place, rows in shared.items() if len(rows)}
+        shared = {group_key: rows[have[rows] == len(columns)] for group_key, rows in self.members.items()}
+        return {group_key: Resampler(rows, self.seed) for group_key, rows in shared.items() if len(rows)}
 
-    def misleads(self, place: Place, key: str) -> bool:
-        return key in OVER_CLASSES and self.labels.is_one_class(place)
+    def misleads(self, group_key: GroupKey, key: str) -> bool:
+        return key in OVER_CLASSES and self.labels.is_one_class(group_key)
 
     def compare(
         self,
@@ -189,16 +193,23 @@ class SetRows:
         columns: tuple[Column, Column],
         steps: tuple[int, int],
         against: str,
-        only: Place | None = None,
+        only: GroupKey | None = None,
     ) -> list[Comparison]:
         """For every group, or `only` one. Against the best step, for the whole set."""
         only = () if only is None and against == "best" else only
         bounds = max((column.bounds(metric) for column in columns), key=lambda ends: ends[1] - ends[0])
         comparisons = []
-        for place, resampler in self.resamplers(*columns).items():
-            if place == only or (only is None and not self.misleads(place, key)):
+        for group_key, resampler in self.resamplers(*columns).items():
+            if group_key == only or (only is None and not self.misleads(group_key, key)):
                 before, after = (resampler.estimate(metric, column, DRAWS) for column in columns)
-                about = (self.name, dict([place] if place else []), key, metric.higher_is_better, against, steps)
+                about = (
+                    self.name,
+                    dict([group_key] if group_key else []),
+                    key,
+                    metric.higher_is_better,
+                    against,
+                    steps,
+                )
                 comparisons.append(Comparison(*about, after.rows, *_difference(before, after), bounds=bounds))
         return comparisons
 
@@ -257,7 +268,7 @@ def _best_step(run: Run, key: Key | None) -> int | None:
 def _study_set(run: Run, name: str, findings: Findings) -> None:
     steps, deciding, lead = run.steps[name], findings.key, findings.lead
     rows, metrics = SetRows(run, name, steps[0]), run.metrics(name)
-    drawn = sorted(rows.places, key=lambda place: -len(rows.places[place]))
+    drawn = sorted(rows.members, key=lambda group_key: -len(rows.members[group_key]))
     if len(steps) > 1 and len(drawn) > MOST_GROUP_CURVES + 1:
         drawn = drawn[: MOST_GROUP_CURVES + 1]
         findings.notes.append(f"{name}: curves are drawn for the {MOST_GROUP_CURVES} largest groups.")
@@ -279,16 +290,16 @@ def _study_set(run: Run, name: str, findings: Findings) -> None:
             findings.bounds[name, metric_name] = (
                 bounds if findings.bounds.get((name, metric_name), bounds) == bounds else UNBOUNDED
             )
-            for place, resampler in rows.resamplers(column).items():
-                key = (name, place, metric_name)
-                if key != deciding and (place not in drawn or rows.misleads(place, metric_name)):
+            for group_key, resampler in rows.resamplers(column).items():
+                key = (name, group_key, metric_name)
+                if key != deciding and (group_key not in drawn or rows.misleads(group_key, metric_name)):
                     continue
-                estimate = resampler.estimate(metric, column, CURVE_DRAWS if len(steps) > 1 or place else DRAWS)
+                estimate = resampler.estimate(metric, column, CURVE_DRAWS if len(steps) > 1 or group_key else DRAWS)
                 findings.sizes[key] = estimate.rows
                 findings.curves.setdefault(key, []).append(
                     (step, estimate.value, margin(estimate.draws, estimate.rows))
                 )
-                if not place:
+                if not group_key:
                     merit = estimate.value if metric.higher_is_better else -estimate.value
                     _keep(kept[key], (step, column, -math.inf if math.isnan(merit) else merit))
 
@@ -308,8 +319,8 @@ def _study_set(run: Run, name: str, findings: Findings) -> None:
 def _study_lead(
     findings: Findings, lead: Key, rows: SetRows, metrics: dict[str, Metric], ends: dict[int, dict[str, Column]]
 ) -> None:
-    _, place, lead_name = lead
-    if place:  # The answers are those of the whole set.
+    _, group_key, lead_name = lead
+    if group_key:  # The answers are those of the whole set.
         findings.answers = None
     if findings.answers:
         findings.baseline = findings.answers.baseline(lead_name, metrics[lead_name])
@@ -319,9 +330,9 @@ def _study_lead(
     for name in [
         name for name in before if (name in after and name not in ("cut_off", "perplexity")) or name == lead_name
     ]:
-        if not rows.misleads(place, name) or name == lead_name:
+        if not rows.misleads(group_key, name) or name == lead_name:
             against = "best" if last == findings.best_step else "latest"
-            found = rows.compare(name, metrics[name], (before[name], after[name]), (first, last), against, place)
+            found = rows.compare(name, metrics[name], (before[name], after[name]), (first, last), against, group_key)
             for comparison in found:
                 comparison.judge(0.025)
             if name == lead_name:

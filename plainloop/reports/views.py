@@ -183,15 +183,17 @@ def _thumbnails(fields: Fields, is_chat: bool) -> list[str]:
 
 def _marked(words: list[str], spans: set[Any], true: set[Any] | None, seen: int) -> list[Piece]:
     """A sentence with its entities. One that was wanted, and has no prediction on any of its words, is `missed`."""
-    covered = {place for _, start, end in spans for place in range(start, end + 1)}
+    covered = {position for _, start, end in spans for position in range(start, end + 1)}
     starts = {s[1]: (s, "missed") for s in true or () if not covered.intersection(range(s[1], s[2] + 1))}
     starts |= {s[1]: (s, "entity" if true is None else "right" if s in true else "wrong") for s in spans}
-    pieces, place = [], 0
-    while place < min(len(words), _MOST_WORDS):
-        (label, _, end), kind = starts.get(place, (("", place, place), ""))
-        pieces.append(Piece(" ".join(words[place : end + 1]), kind + " unseen" * (place >= seen), label))
-        place = end + 1
-    return pieces + [Piece("...")] * (place < len(words))
+    pieces, position = [], 0
+    while position < min(len(words), _MOST_WORDS):
+        (label, _, end), kind = starts.get(position, (("", position, position), ""))
+        pieces.append(Piece(" ".join(words[position : end + 1]), f"{kind} unseen" if position >= seen else kind, label))
+        position = end + 1
+    if position < len(words):
+        pieces.append(Piece("..."))
+    return pieces
 
 
 def word_errors(reference: str, prediction: str) -> list[Piece]:

@@ -22,8 +22,8 @@ def number(value: float, sign: str = "") -> str:
 
 
 def label(key: Key) -> str:
-    set_name, place, metric = key
-    return f"{metric} on {set_name}" + (f" ({group_name(dict([place]))})" if place else "")
+    set_name, group_key, metric = key
+    return f"{metric} on {set_name}" + (f" ({group_name(dict([group_key]))})" if group_key else "")
 
 
 def size(change: Comparison) -> str:
@@ -104,7 +104,8 @@ def tested(findings: Findings) -> str:
     parts = [f"{listed(metrics)} on {listed(sets)}"]
     parts += [f"the same in {counted(len(groups), 'group')}"] if groups else []
     classes = len(findings.tested_classes)
-    parts += [f"the recall of {classes} class{'es' * (classes != 1)}"] if classes else []
+    if classes:
+        parts.append("the recall of 1 class" if classes == 1 else f"the recall of {classes} classes")
     small = len({c.key[:2] for c in changes if c.group} - groups)
     small += sum(0 < row.true < MIN_ROWS for table in findings.classes.values() for row in table.rows)
     untested = f" {small} of the groups and classes had too few rows to test." if small else ""

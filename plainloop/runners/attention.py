@@ -59,7 +59,7 @@ def repeat_keys_if_needed(model: PreTrainedModel, probe: dict[str, Tensor]) -> N
 
 
 def lacks_grouped_kernel(query: Tensor) -> bool:
-    """Only flash attention takes grouped key heads, and it needs half precision and a card from Ampere on."""
+    """Only flash attention takes grouped key heads, and it needs half precision and a GPU from Ampere on."""
     if not query.is_cuda:
         return False
     return query.dtype == torch.float32 or torch.cuda.get_device_capability(query.device)[0] < 8

@@ -1,4 +1,4 @@
-"""Attention over packed tokens a block at a time, so that a long shared start is not laid out again for every row.
+"""Attention over packed tokens a block at a time, so that a long shared prefix is not laid out again for every row.
 
 Packing puts each token after all that precede it in its rows. So whatever a block of tokens may see lies in that block,
 or before the block's first token in that token's row. A block's copy of those keys, and its mask, last only while it

@@ -29,11 +29,11 @@ class Branches:
     def advance(self, tokens: Tensor, keep: list[int]) -> Tensor:
         """Keep only these rows, append a token to each, and return their hidden states."""
         if len(keep) < len(self.rows):
-            moves = [(place, row) for place, row in enumerate(keep) if place != row] or [(0, 0)]
-            places, sources = send(moves, tokens.device).T
-            self.rows = self.rows.index_put((places,), self.rows[sources])[: len(keep)]
+            moves = [(index, row) for index, row in enumerate(keep) if index != row] or [(0, 0)]
+            destinations, sources = send(moves, tokens.device).T
+            self.rows = self.rows.index_put((destinations,), self.rows[sources])[: len(keep)]
             for stores in self.own:
-                stores[:] = [store.index_put_((places,), store[sources])[: len(keep)] for store in stores]
+                stores[:] = [store.index_put_((destinations,), store[sources])[: len(keep)] for store in stores]
         self.prompt_of_row, self.number_of_row = self.rows // self.samples, self.rows % self.samples
         self.positions = self.lengths[self.prompt_of_row, None] + self.done
         self.done += 1

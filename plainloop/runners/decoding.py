@@ -98,9 +98,9 @@ class Decoder:
             if not any(going):
                 return [self.finish(ids) for ids in texts]
             # Rows from the end fill the gaps, so that most rows stay where they are.
-            spare = [place for place in range(sum(going), len(active)) if going[place]]
-            keep = [place if going[place] else spare.pop() for place in range(sum(going))]
-            active, kept = [active[place] for place in keep], send(keep, device)
+            spare = [index for index in range(sum(going), len(active)) if going[index]]
+            keep = [index if going[index] else spare.pop() for index in range(sum(going))]
+            active, kept = [active[index] for index in keep], send(keep, device)
             tokens = tokens[kept]
             if draws:
                 draws.keep(kept)

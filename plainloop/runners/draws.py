@@ -49,9 +49,9 @@ class Draws:
         return -(-uniform.log()).log()
 
 
-def _shifted(bits: Tensor, places: int) -> Tensor:
+def _shifted(bits: Tensor, count: int) -> Tensor:
     """To the right, as if they had no sign."""
-    return (bits >> places) & ((1 << (64 - places)) - 1)
+    return (bits >> count) & ((1 << (64 - count)) - 1)
 
 
 def _likeliest(logits: Tensor, top_p: float) -> Tensor:

@@ -17,7 +17,7 @@ from plainloop.runners.probes import reproduces
 def only_first_tokens(linears: list[Any], inputs: dict[str, Any]) -> Iterator[None]:
     """These linear layers give NaN for all other tokens, so a model that does read one cannot go wrong in silence."""
     ids, layout = inputs["input_ids"], inputs.get("layout")
-    shape = (1, len(layout.places)) if layout else ids.shape
+    shape = (1, len(layout.positions)) if layout else ids.shape
     firsts = layout.firsts() if layout else torch.arange(len(ids), device=ids.device) * ids.shape[1]
 
     def select(linear: nn.Linear, arguments: tuple[Tensor]) -> Tensor:

@@ -20,22 +20,22 @@ class MaskedRunner(LanguageModelRunner):
     skips_padding = False
 
     def score(self, batch: Batch) -> Scores:
-        inputs, places = model_inputs(batch), batch["places"]
+        inputs, positions = model_inputs(batch), batch["places"]
         if not self.batches_up_to:
             return self.reduce(row_by_row(lambda row: self.model(**row).logits, inputs), batch)
         if self.skips_padding and is_as_checked(self.model, inputs):
             inputs = without_padding(self.model, inputs, row_lengths(inputs["attention_mask"], batch))
-        in_order = torch.arange(len(places), device=places.device)
+        in_order = torch.arange(len(positions), device=positions.device)
         return self.reduce(
-            self._states_at(inputs, places), replace(batch, tensors=batch.tensors | {"places": in_order})
+            self._states_at(inputs, positions), replace(batch, tensors=batch.tensors | {"places": in_order})
         )
 
-    def _states_at(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
-        """What `self.head` takes, for these places in the batch's rows end to end."""
+    def _states_at(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
+        """What `self.head` takes, for these positions in the batch's rows end to end."""
         taken = []
 
         def select(module: nn.Module, arguments: Any, output: Any) -> None:
-            output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, places)[None]
+            output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, positions)[None]
 
         def take(module: nn.Module, arguments: Any) -> Tensor:
             taken.append(arguments[0])
@@ -52,10 +52,10 @@ class MaskedRunner(LanguageModelRunner):
         model, options, name = self.model, self.options, type(self.model).__name__
         inputs = {key: tensor.to(model.device) for key, tensor in options.probe.items()}
         own = own_logits(model, **inputs).flatten(0, 1)
-        places = torch.arange(1, len(own), 2, device=model.device)
+        positions = torch.arange(1, len(own), 2, device=model.device)
 
         def matches() -> bool:
-            return reproduces(lambda: self.head.logits(self._states_at(inputs, places)), own[places], tolerance)
+            return reproduces(lambda: self.head.logits(self._states_at(inputs, positions)), own[positions], tolerance)
 
         self.head = Head(model)
         if type(self.head.linear) is not torch.nn.Linear or not matches():

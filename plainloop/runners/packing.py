@@ -149,10 +149,10 @@ class Continuation:
         """Keep only these rows, append a token to each, and return their hidden states."""
         device, rows = tokens.device, len(keep)
         if rows < len(self.lengths):
-            moves = [(place, row) for place, row in enumerate(keep) if place != row] or [(0, 0)]
-            places, sources = send(moves, device).T
+            moves = [(index, row) for index, row in enumerate(keep) if index != row] or [(0, 0)]
+            destinations, sources = send(moves, device).T
             for stores in self.memory.values():
-                stores[:] = [store.index_put_((places,), store[sources])[:rows] for store in stores]
+                stores[:] = [store.index_put_((destinations,), store[sources])[:rows] for store in stores]
         self.lengths = [self.lengths[row] + 1 for row in keep]
         self.positions, self.rows = send(self.lengths, device) - 1, torch.arange(rows, device=device)
         self.layers = zip(self.memory.values(), self.starts, strict=True)

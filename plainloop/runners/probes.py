@@ -23,7 +23,7 @@ slept under their map; nobody knew why it rained so hard on such quiet water, or
 
 
 def probe_rows(tokenizer: Tokenizer, seed: int, limit: int) -> list[list[int]]:
-    """Three rows of unequal length. All start alike, and the first two for longer."""
+    """Three rows of unequal length. All share a prefix, and the first two a longer one."""
     words = random.Random(seed).sample(_TEXT.split(), 34)
     ids = tokenizer(" ".join(words), add_special_tokens=False)["input_ids"]
     return [row[:limit] for row in (ids[:20], ids[:7] + ids[20:26], ids[:2] + ids[26:29])]

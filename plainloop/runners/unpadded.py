@@ -38,22 +38,22 @@ class Unpadded:
     rows: int
     width: int
     groups: list[tuple[Tensor, int]]  # The rows of each, and its width.
-    places: Tensor  # Of the tokens that are computed, in the padded rows end to end.
+    positions: Tensor  # Of the tokens that are computed, in the padded rows end to end.
 
     @classmethod
     def of(cls, groups: list[list[int]], lengths: list[int], width: int, device: torch.device) -> "Unpadded":
         widths = [lengths[group[0]] for group in groups]
-        places = [
+        positions = [
             (torch.tensor(group)[:, None] * width + torch.arange(own)).flatten()
             for group, own in zip(groups, widths, strict=True)
         ]
         rows = send([row for group in groups for row in group], device).split([len(group) for group in groups])
-        return cls(len(lengths), width, list(zip(rows, widths, strict=True)), send(torch.cat(places), device))
+        return cls(len(lengths), width, list(zip(rows, widths, strict=True)), send(torch.cat(positions), device))
 
     def firsts(self) -> Tensor:
         """Where each row starts, among the tokens that are computed."""
         widths = torch.tensor([width for rows, width in self.groups for _ in range(len(rows))])
-        return send(widths.cumsum(0) - widths, self.places.device)
+        return send(widths.cumsum(0) - widths, self.positions.device)
 
     def pack(self, value: Any) -> Any:
         """A layer's argument that has a vector for each position, as states and rotary angles do. Others stay."""
@@ -61,11 +61,11 @@ class Unpadded:
             return tuple(map(self.pack, value))
         if not (torch.is_tensor(value) and value.ndim == 3 and value.shape[1] == self.width):
             return value
-        return value.expand(self.rows, -1, -1).flatten(0, 1).index_select(0, self.places)[None]
+        return value.expand(self.rows, -1, -1).flatten(0, 1).index_select(0, self.positions)[None]
 
     def unpack(self, states: Tensor) -> Tensor:
         padded = states.new_zeros(self.rows * self.width, states.shape[-1])
-        return padded.index_put((self.places,), states[0]).unflatten(0, (self.rows, self.width))
+        return padded.index_put((self.positions,), states[0]).unflatten(0, (self.rows, self.width))
 
     @torch.compiler.disable
     def attend(

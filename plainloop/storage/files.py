@@ -94,10 +94,10 @@ def remove(path: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Clear up after a run that was killed while writing. Another run may be at work below it, and is left alone."""
-    for place in [folder, folder / "checkpoints", folder / "rollouts", *folder.glob("predictions/*/")]:
-        for partial in list(place.glob(f".*.{_MARK}.partial")):
+    for parent in [folder, folder / "checkpoints", folder / "rollouts", *folder.glob("predictions/*/")]:
+        for partial in list(parent.glob(f".*.{_MARK}.partial")):
             remove(partial)
-        for old in list(place.glob(f".*.{_MARK}.old")):
+        for old in list(parent.glob(f".*.{_MARK}.old")):
             path = old.with_name(old.name[1:].removesuffix(f".{_MARK}.old"))
             if path.exists():
                 remove(old)

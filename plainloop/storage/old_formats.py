@@ -16,8 +16,8 @@ def upgrade_run(folder: Path, run: dict[str, Any]) -> dict[str, Any]:
         return run | {
             key: run[key] for key in ("code", "code_changes", "weights", "files", "checkpointed", "with_towers")
         }
-    places = {name: [folder / name, folder / f".{name}.old"] for name in MODEL_FOLDERS}
-    files = {name: own for name, pair in places.items() if (own := model_files(pair[0]) or model_files(pair[1]))}
+    candidates = {name: [folder / name, folder / f".{name}.old"] for name in MODEL_FOLDERS}
+    files = {name: own for name, pair in candidates.items() if (own := model_files(pair[0]) or model_files(pair[1]))}
     facts = {"code": {}, "code_changes": [], "weights": [], "files": files, "with_towers": False}
     return run | facts | {"checkpointed": bool(run["finished_step"]) or _passed_a_checkpoint(folder)}
 
@@ -35,7 +35,7 @@ def _passed_a_checkpoint(folder: Path) -> bool:
 def tidy_format_1(folder: Path) -> None:
     """Its temporary names carry no mark of ours, so only the exact ones that it used are taken up."""
     ours = r"\.(best|final|merged|step-\d{6,}(\.jsonl)?|run\.json|config\.yaml|metrics\.jsonl)"
-    for place in [folder, folder / "checkpoints", *folder.glob("predictions/*/")]:
-        for path in place.glob(".*"):
+    for parent in [folder, folder / "checkpoints", *folder.glob("predictions/*/")]:
+        for path in parent.glob(".*"):
             if match := re.fullmatch(rf"({ours}\.\d+)\.(partial)|({ours})\.(old)", path.name):
                 path.rename(path.with_name(f"{match[0].rpartition('.')[0]}.plainloop{path.suffix}"))

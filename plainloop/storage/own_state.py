@@ -99,9 +99,9 @@ def _placed_like(current: Any, stored: Any) -> Any:
     """Each stored tensor on the device of the one that it replaces, and sharded if that is."""
     tensors = {path: leaf for path, leaf in tree_flatten_with_path(current)[0] if torch.is_tensor(leaf)}
 
-    def place(path: Any, value: Any) -> Any:
+    def restore(path: Any, value: Any) -> Any:
         if path not in tensors or not torch.is_tensor(value):
             return value
         return sharded_like(tensors[path], value.to(tensors[path].device))
 
-    return tree_map_with_path(place, stored)
+    return tree_map_with_path(restore, stored)

@@ -40,7 +40,9 @@ def changed_weights(earlier: list[dict[str, Any]]) -> list[str]:
 
 def _is_unchanged(entry: dict[str, Any]) -> bool:
     """An adapter names its base by the whole path, which changes when the project moves."""
-    places = [entry["model"]]
+    candidates = [entry["model"]]
     if not Path(entry["model"]).is_dir():
-        places += map(str, moved_to(entry["model"], near="."))
-    return any(hash_model_file(Model(name, kwargs=entry["kwargs"]), entry["file"]) == entry["hash"] for name in places)
+        candidates += map(str, moved_to(entry["model"], near="."))
+    return any(
+        hash_model_file(Model(name, kwargs=entry["kwargs"]), entry["file"]) == entry["hash"] for name in candidates
+    )

@@ -1,4 +1,4 @@
-"""How fast a step was. On a GPU, also the peak memory, and the share of the card's peak rate that was reached."""
+"""How fast a step was. On a GPU, also the peak memory, and the share of the GPU's peak rate that was reached."""
 
 import time
 

@@ -37,24 +37,24 @@ def cache_gradients(accelerator: Accelerator, task: Any, parallel: Parallel, ste
     if not step.batches:
         return step
     computed = [example for example in step.examples if not example.is_skipped]
-    place_of = {example.seed: place for place, example in enumerate(computed)}
-    if len(place_of) < len(computed):
+    index_of = {example.seed: index for index, example in enumerate(computed)}
+    if len(index_of) < len(computed):
         raise UserError("For a loss over the whole step, each example that `rollout` gives needs a `seed` of its own.")
     seeds = [(task.config.seed, step.number, accelerator.process_index, 1 + n) for n in range(len(step.batches))]
 
     own_vectors: list[Tensor] = []
-    own_places: list[int] = []
+    own_indices: list[int] = []
     keeps = len(step.batches) == 1 and bool(step.weight) and not parallel.in_lockstep
     with torch.set_grad_enabled(keeps), parallel.gathered(), accelerator.autocast():
         for batch, seed in zip(step.batches, seeds, strict=True):
             if step.weight and not batch.is_filler:  # Those that only fill up a rank are no part of the step.
                 seed_everything(*seed)
                 own_vectors += _vectors(task, parallel.model, batch.to(accelerator.device))
-                own_places += [place_of[example.seed] for example in batch.examples]
+                own_indices += [index_of[example.seed] for example in batch.examples]
     joined = torch.cat(own_vectors).detach() if own_vectors else torch.empty(0)
     joined, sizes = distributed_concat_with_sizes(accelerator, joined, torch.tensor([len(own) for own in own_vectors]))
-    places = distributed_concat(accelerator, torch.tensor(own_places, dtype=torch.long))
-    sizes, order = (part.tolist() for part in torch.stack([sizes, places.argsort()]).cpu())
+    indices = distributed_concat(accelerator, torch.tensor(own_indices, dtype=torch.long))
+    sizes, order = (part.tolist() for part in torch.stack([sizes, indices.argsort()]).cpu())
 
     arrived = joined.requires_grad_().split(sizes)
     losses = task.step_loss([arrived[number] for number in order], computed)
@@ -62,9 +62,9 @@ def cache_gradients(accelerator: Accelerator, task: Any, parallel: Parallel, ste
     gradients = torch.autograd.grad(losses.sum(), joined)[0].split(sizes)
     batches = []
     for batch, seed in zip(step.batches, seeds, strict=True):
-        own = [place_of[example.seed] for example in batch.examples]
-        own_losses = torch.stack([losses.detach()[place] for place in own])
-        own_gradients = [gradients[order[place]] for place in own]
+        own = [index_of[example.seed] for example in batch.examples]
+        own_losses = torch.stack([losses.detach()[index] for index in own])
+        own_gradients = [gradients[order[index]] for index in own]
         batches.append(replace(batch, replay=Replay(seed, own_gradients, own_losses, own_vectors if keeps else None)))
     return replace(step, batches=batches)
 

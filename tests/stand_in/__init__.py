@@ -1,6 +1,6 @@
-"""A stand-in for a CUDA card, so that the libraries take their GPU branches on a machine that has none.
+"""A stand-in for a CUDA GPU, so that the libraries take their GPU branches on a machine that has none.
 
-It has a card's rules on devices, autocast and TF32, and NCCL's rule on host tensors. It has no real kernels, memory,
+It has a GPU's rules on devices, autocast and TF32, and NCCL's rule on host tensors. It has no real kernels, memory,
 streams or FSDP, and says nothing of speed.
 """
 
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import _pop_mode_temporarily
 from torch.utils import checkpoint
 
-from .tensors import CARD, Card
+from .tensors import GPU, Gpu
 
 with suppress(ImportError):
     import bitsandbytes  # noqa: F401  Imported later, it would look for its CUDA library.
@@ -93,13 +93,13 @@ def stand_in(kind="bf16"):
         patch.object(torch.distributed, "init_device_mesh", _refuse_sharding),
         patch.object(DistributedDataParallel, "__init__", _ddp_on_the_cpu()),
         patch.object(torch.utils.data.DataLoader, "__init__", _unpinned()),
-        patch("accelerate.state.PartialState.default_device", CARD),
+        patch("accelerate.state.PartialState.default_device", GPU),
         # What is recomputed is compared with what was saved, whose device was read outside the mode.
         patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda tensor: [tensor.shape, tensor.dtype]),
         # The mode holds in one thread alone, so transformers must load in that one.
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1", ACCELERATE_USE_CPU="false"),
     ]
     with ExitStack() as stack:
-        for change in [*changes, Card()]:
+        for change in [*changes, Gpu()]:
             stack.enter_context(change)
         yield

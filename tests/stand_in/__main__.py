@@ -1,6 +1,6 @@
 """Run a script or a module on the stand-in: python -m tests.stand_in [--t4] (SCRIPT | -m MODULE) ARGUMENTS...
 
-It is imported first, with no card, so its work must stand under `if __name__ == "__main__":`.
+It is imported first, with no GPU, so its work must stand under `if __name__ == "__main__":`.
 """
 
 import runpy
@@ -16,7 +16,7 @@ def main(arguments):
     arguments = arguments[1:] if kind == "t4" else arguments
     run = runpy.run_module if arguments[0] == "-m" else runpy.run_path
     sys.argv = arguments[1:] if arguments[0] == "-m" else arguments
-    run(sys.argv[0])  # Only its imports. Libraries that saw a card while they were imported would load its drivers.
+    run(sys.argv[0])  # Only its imports. Libraries that saw a GPU while they were imported would load its drivers.
     with stand_in(kind):
         run(sys.argv[0], run_name="__main__")
 

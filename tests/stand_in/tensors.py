@@ -1,4 +1,4 @@
-"""CPU tensors that follow a CUDA card's rules. Each storage has a place, the host or the card, and values are real."""
+"""CPU tensors that follow a CUDA GPU's rules. Each storage has a place, the host or the GPU, and values are real."""
 
 import re
 from functools import cache
@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.overrides import TorchFunctionMode
 
-HOST, CARD = torch.device("cpu"), torch.device("cuda", 0)
+HOST, GPU = torch.device("cpu"), torch.device("cuda", 0)
 HALF = (torch.float16, torch.bfloat16)
-# These take tensors from both places on a real card too.
+# These take tensors from both places on a real GPU too.
 CROSSING = {"copy_", "__set__", "view_as", "expand_as", "reshape_as", "_has_compatible_shallow_copy_type"}
 MOVING = {"to", "cpu", "cuda", "type_as"}
 COLLECTIVES = {"all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "broadcast", "reduce"}
@@ -71,7 +71,7 @@ def mapped(function, args, options):
     return args, {key: one(value) for key, value in options.items()}
 
 
-class Card(TorchFunctionMode):
+class Gpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.places = WeakKeyDictionary()
@@ -95,16 +95,16 @@ class Card(TorchFunctionMode):
         if name in ("backward", "grad"):
             return self.differentiate(function, args, options)
         tensors = tensors_in([args, options])
-        place = CARD if CARD in [self.place_of(tensor) for tensor in tensors] else HOST
+        place = GPU if GPU in [self.place_of(tensor) for tensor in tensors] else HOST
         if name in MOVING and tensors and tensors[0] is args[0]:
             return self.move(name, args, options)
         self.check(function, args, tensors, place)
 
         if (asked := torch.device(named(options.get("device")) or "meta").type) != "meta":
-            place, options["device"] = CARD if asked == "cuda" else HOST, HOST
+            place, options["device"] = GPU if asked == "cuda" else HOST, HOST
         options.pop("pin_memory", None)
-        if place is CARD:
-            args, options = self.as_the_card_computes(name, args, options)
+        if place is GPU:
+            args, options = self.as_the_gpu_computes(name, args, options)
         result = args[0].clone() if name == "pin_memory" else function(*args, **options)
         if name == "as_tensor" and tensors and result is tensors[0] and self.place_of(result) is not place:
             result = result.clone()
@@ -112,8 +112,8 @@ class Card(TorchFunctionMode):
 
     def attribute(self, getter, tensor):
         name = getattr(getter.__self__, "__name__", "")
-        if name in ("device", "is_cuda", "is_cpu") and not tensor.is_meta and self.place_of(tensor) is CARD:
-            return {"device": CARD, "is_cuda": True, "is_cpu": False}[name]
+        if name in ("device", "is_cuda", "is_cpu") and not tensor.is_meta and self.place_of(tensor) is GPU:
+            return {"device": GPU, "is_cuda": True, "is_cpu": False}[name]
         value = getter(tensor)
         return self.put(value, self.place_of(tensor)) if name == "grad" and value is not None else value
 
@@ -123,22 +123,22 @@ class Card(TorchFunctionMode):
         if name in COLLECTIVES and "distributed" in (getattr(function, "__module__", None) or ""):
             if on_host:
                 raise RuntimeError(f"No backend type associated with device type cpu, in {name}")
-        elif name in ("numpy", "__array__") and place is CARD:
+        elif name in ("numpy", "__array__") and place is GPU:
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         elif name in ("__getitem__", "__setitem__"):
-            if self.place_of(args[0]) is HOST and any(self.place_of(i) is CARD and i.ndim for i in tensors_in(args[1])):
+            if self.place_of(args[0]) is HOST and any(self.place_of(i) is GPU and i.ndim for i in tensors_in(args[1])):
                 raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
             is_index_put = name == "__setitem__" and tensors_in(args[1])  # A plain slice is assigned by copying.
             if is_index_put and any(
                 self.place_of(v) is not self.place_of(args[0]) and v.ndim for v in tensors_in(args[2])
             ):
                 raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
-        elif place is CARD and name not in CROSSING:
+        elif place is GPU and name not in CROSSING:
             joins = name in ("cat", "stack")  # Other functions take a scalar from the host.
             if any(tensor.ndim or joins for tensor in on_host):
                 raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
 
-    def as_the_card_computes(self, name, args, options):
+    def as_the_gpu_computes(self, name, args, options):
         if dtype := autocast_type(name, options):
             castable = (torch.float32, *HALF)
             args, options = mapped(
@@ -146,9 +146,9 @@ class Card(TorchFunctionMode):
             )
         elif name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
             args, options = mapped(rounded_to_tf32, args, options)
-        if wide := options.get("out_dtype") if name in PRODUCTS else None:  # Only a card has this argument.
+        if wide := options.get("out_dtype") if name in PRODUCTS else None:  # Only a GPU has this argument.
             args, options = [tensor.to(wide) for tensor in args], {}
-        if name == "histc":  # A card counts integers too.
+        if name == "histc":  # A GPU counts integers too.
             args = [args[0].float(), *args[1:]]
         if name in ("all_gather_into_tensor", "all_gather_single"):  # NCCL minds only the sizes, and gloo the shapes.
             args = [args[0].view(-1), args[1].view(-1), *args[2:]]
@@ -165,7 +165,7 @@ class Card(TorchFunctionMode):
             device, dtype, *_ = torch._C._nn._parse_to(*map(named, rest), **parsed)
         if device is not None and device.type == "meta":
             return tensor.to(device, dtype)
-        place = self.place_of(tensor) if device is None else CARD if device.type == "cuda" else HOST
+        place = self.place_of(tensor) if device is None else GPU if device.type == "cuda" else HOST
         copies = options.get("copy", False) or place is not self.place_of(tensor)
         layout = options.get("memory_format") or torch.preserve_format
         return self.put(torch.Tensor.to(tensor, dtype or tensor.dtype, copy=copies, memory_format=layout), place)

@@ -1,10 +1,10 @@
-"""Every config trains, evaluates, saves and resumes on a card, in bf16 and in fp16, near its run on the CPU."""
+"""Every config trains, evaluates, saves and resumes on a GPU, in bf16 and in fp16, near its run on the CPU."""
 
 import json
 import shutil
 from pathlib import Path
 
-import cards
+import gpus
 import plain
 import pytest
 import torch
@@ -83,19 +83,19 @@ def use_case(project, model_folder, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_a_config_runs_on_a_card_as_on_the_cpu(project, model_folder, case):
+def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case):
     use_case(project, model_folder, case)
     cpu = project.run("cpu", train__max_steps=4)
 
-    for card, precision in (("bf16", "bf16"), ("t4", "fp16")):
-        first = cards.run(project, card, kind=card, train__max_steps=2).weights()
-        run = cards.run(project, card, kind=card, train__max_steps=4)
+    for gpu, precision in (("bf16", "bf16"), ("t4", "fp16")):
+        first = gpus.run(project, gpu, kind=gpu, train__max_steps=2).weights()
+        run = gpus.run(project, gpu, kind=gpu, train__max_steps=4)
         machine = json.loads((run.path / "run.json").read_text())["machine"]
         assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
-        assert notes(run) == notes(cpu), "A card must take the paths that the CPU takes."
+        assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
         if case != "grpo":  # Half precision draws other samples, which get other rewards.
-            assert run.losses() == pytest.approx(cpu.losses(), rel=cards.HALF_BOUND)
-        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=cards.HALF_BOUND)
+            assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
+        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
         assert run.scores().keys() == cpu.scores().keys()
         assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
 

@@ -1,4 +1,4 @@
-"""Run train.py on a card: a real one if the machine has any, else the stand-in. Always offline."""
+"""Run train.py on a GPU: a real one if the machine has any, else the stand-in. Always offline."""
 
 import os
 from contextlib import ExitStack
@@ -26,7 +26,7 @@ def stand_in_and(*actions, kind="bf16"):
     return faults.together(partial(enter, kind), *actions)
 
 
-def run(project, name="card", processes=1, kind="bf16", **keys):
+def run(project, name="gpu", processes=1, kind="bf16", **keys):
     keys = {"precision": project.keys.get("precision", PRECISIONS[kind])} | keys
     if not GPUS:
         return project.run(name, processes, before=stand_in_and(kind=kind), **keys)

@@ -1,8 +1,8 @@
-"""What a card must hold, and what the budgets and the docs reckon with."""
+"""What a GPU must hold, and what the budgets and the docs reckon with."""
 
 from functools import partial
 
-import cards
+import gpus
 import pytest
 import torch
 import transformers
@@ -51,7 +51,7 @@ def test_the_budget_leaves_room_for_experts_with_their_adapters_folded_in():
 
 
 def frozen_types(project):
-    cards.enter("t4")
+    gpus.enter("t4")
     task, *_ = project.load(precision="fp16")
     model = load_prepared(Accelerator(mixed_precision="fp16"), task)
     computed_in = {layer.compute_dtype for layer in model.modules() if hasattr(layer, "compute_dtype")}
@@ -71,13 +71,13 @@ def hold_bytes(count):
 
 
 def test_under_fp16_a_frozen_model_is_reckoned_at_two_bytes(project):
-    before = cards.stand_in_and(partial(hold_bytes, 1000), kind="t4")
+    before = gpus.stand_in_and(partial(hold_bytes, 1000), kind="t4")
     assert "(2 bytes a parameter)" in project.refusal(before=before, precision="fp16", model__lora={})
 
 
-def grouped_calls(flags, card):
+def grouped_calls(flags, gpu):
     """Whether attention was asked to take grouped key heads, for each call outside the start-up checks."""
-    cards.enter(card)
+    gpus.enter(gpu)
     attention, load, calls = torch.nn.functional.scaled_dot_product_attention, train.parallelize, set()
 
     def watched(*tensors, **options):
@@ -95,11 +95,11 @@ def grouped_calls(flags, card):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("card", "precision"), [("t4", "fp16"), ("bf16", "fp32"), ("bf16", "bf16")])
-def test_an_unpadded_batch_on_the_padded_path_never_gets_the_quadratic_kernel(project, card, precision):
+@pytest.mark.parametrize(("gpu", "precision"), [("t4", "fp16"), ("bf16", "fp32"), ("bf16", "bf16")])
+def test_an_unpadded_batch_on_the_padded_path_never_gets_the_quadratic_kernel(project, gpu, precision):
     project.module(
         "padded", "from plainloop.tasks.causal_lm import CausalLM\nclass Padded(CausalLM):\n    may_pack = False"
     )
     keys = {"task": "padded.Padded", "train__max_batch_tokens": 1, "train__max_steps": 1, "data__eval": {}}
-    [calls] = Job(project.folder, 1, grouped_calls, project.flags(precision=precision, **keys), card).values
+    [calls] = Job(project.folder, 1, grouped_calls, project.flags(precision=precision, **keys), gpu).values
     assert calls == {precision == "bf16"}
