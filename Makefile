@@ -19,7 +19,7 @@ soak: .venv/requirements-dev.txt
 
 sweep: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
 sweep: .venv/requirements-dev.txt
-	$(BIN)/pytest --numprocesses 2 tests/test_templates.py
+	$(BIN)/pytest --numprocesses 2 tests/models/test_templates.py
 	$(BIN)/python tests/sweep.py $(ARGS)
 
 lint: .venv/requirements-dev.txt

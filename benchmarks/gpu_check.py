@@ -24,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 # In their order, each with the most seconds that it may take of the whole.
 PARTS = {"tests": 100, "eval": 90, "train": 90, "generate": 100, "choices": 70, "grpo": 70}
 PARTS |= {"shard": 40, "qlora": 40, "pictures": 40, "lora": 150, "configs": 240}
-TESTS = {"tests": "tests/test_gpu.py", "configs": "tests/test_configs_on_a_gpu.py"}
+TESTS = {"tests": "tests/laws/test_gpu.py", "configs": "tests/laws/test_configs_on_a_gpu.py"}
 
 
 def interpreter(wheels: Path, folder: Path) -> str:

@@ -9,6 +9,7 @@ import tiny
 import torch
 from accelerate import Accelerator
 from harness import Project
+from task_rows import use
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -56,3 +57,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "real_data" in item.fixturenames:
             item.add_marker("slow")
+
+
+@pytest.fixture
+def pairs(project):
+    others = tiny.chat_rows(22, seed=5)
+    rows = [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"], "kind": row["kind"]}
+        for row, other in zip(project.train_rows, others, strict=True)
+    ]
+    use(project, rows, task="recipes.dpo.Preference", task_options={"beta": 0.2}, train__lr=0.001)
+    return rows
+
+
+@pytest.fixture
+def reported(real_data):
+    return real_data.parent / "inputs/reported"

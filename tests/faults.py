@@ -180,3 +180,23 @@ def insist_that_the_group_ends():
         assert group() is None, "Something still holds the process group, such as DDP's wrapper."
 
     Accelerator.end_training = end_training
+
+
+THEIRS = [
+    ".notes.partial",
+    ".final.old",
+    ".best.1.partial",
+    "a/.b.old",
+    "predictions/old/step-000009.jsonl",
+    "notes.txt",
+]
+
+
+def plant(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"my {name}")
+
+
+def intact(folder, names):
+    return all((folder / name).read_text() == f"my {name}" for name in names)

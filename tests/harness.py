@@ -282,3 +282,7 @@ class Project:
         output = self.run(name, processes, code=1, **keys).output
         assert output.count("\nError: ") == 1 and "Traceback" not in output, output
         return output.partition("\nError: ")[2]
+
+
+def lines_of(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]

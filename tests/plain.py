@@ -63,3 +63,12 @@ def assert_same_training(run, losses_and_norms):
     losses, norms = losses_and_norms
     assert run.losses() == pytest.approx(losses, abs=1e-4)
     assert [line["grad_norm"] for line in run.lines("train")] == pytest.approx(norms, rel=1e-4)
+
+
+def check_every_split(project, model, loss_of, optimizer=None):
+    """22 rows in steps of 5: the last step has fewer rows than there are ranks."""
+    expected = train(project, model, loss_of, 5, optimizer)
+    for processes, budget in ((1, 4096), (1, 60), (3, 4096), (3, 60)):
+        run = project.run(f"run-{processes}-{budget}", processes, train__max_batch_tokens=budget)
+        assert_same_training(run, expected)
+    return run

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import tiny
 
 from metrics import BUILT_IN, Record
@@ -52,3 +53,29 @@ def open_run(path):
 
 def scoreboard_of(metrics, **options):
     return Scoreboard(SetMetrics(RunConfig(eval=Eval(metrics=metrics, **options)), "set", BUILT_IN))
+
+
+HOSTILE = "<script>alert(1)</script><img src=//example.invalid/a.png> $x^2$ =1+1 {{ 7 * 7 }}"
+
+
+def losses(values, tokens=None):
+    tokens = np.ones(len(values), dtype=int) if tokens is None else tokens
+    return [{"loss": float(value * count), "tokens": int(count)} for value, count in zip(values, tokens, strict=True)]
+
+
+def hurt_run(path, name="b"):
+    """Everything improves but the group `name`, and a group of three rows."""
+    generator = np.random.default_rng(0)
+    kinds = ["a"] * 150 + [name] * 30 + ["tiny"] * 3
+    before = generator.uniform(2, 4, len(kinds))
+    after = before + np.where(np.array(kinds) == "a", -0.5, 0.4) + generator.normal(0, 0.2, len(kinds))
+    texts = {"prediction": HOSTILE, "reference": "plain"}
+    evaluations = {step: [row | texts for row in losses(values)] for step, values in ((0, before), (10, after))}
+    return write_run(path, [{"prompt": f"{n} {HOSTILE}", "kind": kind} for n, kind in enumerate(kinds)], evaluations)
+
+
+def labelled(predictions, references):
+    pairs = zip(predictions, references, strict=True)
+    return [
+        {"loss": 1, "tokens": 1, "prediction": p, "reference": r, "values": {"probabilities": {}}} for p, r in pairs
+    ]

@@ -5,6 +5,7 @@ import random
 from functools import cache
 
 import torch
+import transformers
 import transformers as tf
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from tokenizers.processors import TemplateProcessing
@@ -121,3 +122,16 @@ def save_model(folder, kind, template=True, dtype="float32", **changes):
         tokenizer = tf.ViTImageProcessorPil(size={"height": 16, "width": 16})
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def shaped(layers=28, device="meta", **changes):
+    """Qwen3-0.6B's shape."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.Qwen3Config(**sizes | changes, num_hidden_layers=layers, tie_word_embeddings=True)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" + CHATML.replace(
+    "{{ m.content }}", "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}"
+)

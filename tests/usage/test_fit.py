@@ -21,9 +21,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from cases import use_case
 from harness import ROOT, Job, Results
 from huggingface_hub import ModelCard
-from test_configs_on_a_gpu import use_case
 
 from eval_loop import evaluate
 from metrics import Metric

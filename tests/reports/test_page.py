@@ -11,9 +11,8 @@ import pytest
 import tiny
 from harness import ROOT
 from playwright.sync_api import sync_playwright
-from simulated import write_run
-from test_report import HOSTILE, hurt_run, labelled
-from test_saved_models import MODELS, rows_for
+from simulated import HOSTILE, hurt_run, labelled, write_run
+from task_rows import MODELS, rows_for
 
 from plainloop.reports.views import word_errors
 from report import report

@@ -12,38 +12,16 @@ from pathlib import Path
 import plain
 import pytest
 import tiny
-from harness import ROOT, Job, Launch
+from cases import CONFIGS, use_case
+from harness import ROOT, Launch, lines_of
 from hypothesis import given
 from hypothesis import strategies as st
-from test_configs_on_a_gpu import use_case
-from test_pairs import CONFIGS
+from labelling import command, label
 
 import predict
 from plainloop.prediction.output import Output, as_cell
 
 OTHERWISE = ("embedding", "masked_lm")  # They predict other things than evaluation does: see test_encoders.py.
-
-
-def _main(arguments, before):
-    if before:
-        before()
-    sys.exit(predict.main(arguments))
-
-
-def command(project, *arguments, processes=1, code=0, before=None):
-    job = Job(project.folder, processes, _main, [*map(str, arguments), "--threads=1"], before).wait()
-    assert job.code == code and "Traceback" not in job.output, job.output
-    return job.output
-
-
-def lines_of(file):
-    return [json.loads(line) for line in Path(file).read_text().splitlines()]
-
-
-def label(project, model, rows, *flags, name="out.jsonl", **options):
-    source = rows if isinstance(rows, str | Path) else project.write("input", rows)
-    output = command(project, model, source, project.folder / name, *flags, **options)
-    return lines_of(project.folder / name), output
 
 
 def killed_in_the_second_window():

@@ -12,8 +12,8 @@ import faults
 import psutil
 import pytest
 import torch
+from faults import THEIRS, intact, plant
 from harness import Job, Results
-from test_own_files import THEIRS, intact, plant
 
 import train
 from plainloop.data.sets import load_sets

@@ -14,7 +14,8 @@ from harness import Job, evaluating, first_step, load_prepared, one_update, redu
 from hypothesis import given
 from hypothesis import strategies as st
 from pretend_gpu import counting
-from test_saved_models import MODELS, rows_for
+from task_rows import MODELS, rows_for
+from tiny import shaped
 from torch.utils.flop_counter import FlopCounterMode
 
 import train
@@ -201,14 +202,6 @@ def test_that_holds_for_a_model_that_is_not_packed_and_for_no_other_in_the_proce
     ids = torch.arange(5, 12)[None]
     torch.testing.assert_close(model(ids).logits, plain.load(project.keys["model__name"])[0](ids).logits)
     assert heads == [4, 4] and transformers.AttentionInterface()["sdpa"] is sdpa
-
-
-def shaped(layers=28, device="meta", **changes):
-    """Qwen3-0.6B's shape."""
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
-    config = transformers.Qwen3Config(**sizes | changes, num_hidden_layers=layers, tie_word_embeddings=True)
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def test_the_estimate_of_activations_and_keys_is_near_what_a_model_keeps():

@@ -9,15 +9,13 @@ from pathlib import Path
 import faults
 import gpus
 import pytest
-from harness import ROOT, Job, Results
-from test_configs_on_a_gpu import CASES, use_calmer_model, use_case
+from cases import CONFIGS, use_calmer_model, use_case
+from harness import Job, Results
 
 import train
-from plainloop.arguments import load_config
 from plainloop.config import Given
 from plainloop.tasks import load_task_class
 
-CONFIGS = {name: load_config(ROOT / f"configs/{name}.yaml") for name, case in CASES.items() if name == case[0]}
 FEATURES = {
     "config": list(CONFIGS),
     "adapter": [None, "lora", "qlora"],

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from test_recipes import use
+from task_rows import use
 
 from plainloop.batch import pad_inputs
 from plainloop.config import RunConfig

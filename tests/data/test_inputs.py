@@ -7,7 +7,7 @@ import pytest
 import tiny
 import transformers as tf
 from harness import write_blocks
-from test_chat import TOOLS
+from tiny import TOOLS
 
 from plainloop.errors import UserError
 

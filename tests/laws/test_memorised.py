@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers as tf
 from harness import ROOT
-from test_tasks import write_clip
+from task_rows import write_clip
 
 PERFECT = {"exact_match": 1, "wer": 0, "rougeL": 1, "cut_off": 0}
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from seqeval import metrics as seqeval
-from simulated import open_run, scoreboard_of, skip_the_slow_parts, write_run
+from simulated import hurt_run, labelled, losses, open_run, scoreboard_of, skip_the_slow_parts, write_run
 from sklearn import metrics as sklearn
 from sklearn.preprocessing import MultiLabelBinarizer
 
@@ -24,24 +24,6 @@ from plainloop.reports.ranking import rank_runs
 from plainloop.reports.rows import pick_rows
 from plainloop.reports.verdict import study_run
 from report import report
-
-HOSTILE = "<script>alert(1)</script><img src=//example.invalid/a.png> $x^2$ =1+1 {{ 7 * 7 }}"
-
-
-def losses(values, tokens=None):
-    tokens = np.ones(len(values), dtype=int) if tokens is None else tokens
-    return [{"loss": float(value * count), "tokens": int(count)} for value, count in zip(values, tokens, strict=True)]
-
-
-def hurt_run(path, name="b"):
-    """Everything improves but the group `name`, and a group of three rows."""
-    generator = np.random.default_rng(0)
-    kinds = ["a"] * 150 + [name] * 30 + ["tiny"] * 3
-    before = generator.uniform(2, 4, len(kinds))
-    after = before + np.where(np.array(kinds) == "a", -0.5, 0.4) + generator.normal(0, 0.2, len(kinds))
-    texts = {"prediction": HOSTILE, "reference": "plain"}
-    evaluations = {step: [row | texts for row in losses(values)] for step, values in ((0, before), (10, after))}
-    return write_run(path, [{"prompt": f"{n} {HOSTILE}", "kind": kind} for n, kind in enumerate(kinds)], evaluations)
 
 
 def test_a_group_that_got_worse_is_named(tmp_path):
@@ -186,13 +168,6 @@ def test_the_answer_follows_the_size_of_the_change(tmp_path, changes, answer, st
     assert (verdict["overall"][0]["verdict"] == "unchanged") == (not any(changes))
     released = "set group metric higher_is_better against steps rows before after difference low high verdict"
     assert set(released.split()) <= verdict["overall"][0].keys() and verdict["format_version"] == 1
-
-
-def labelled(predictions, references):
-    pairs = zip(predictions, references, strict=True)
-    return [
-        {"loss": 1, "tokens": 1, "prediction": p, "reference": r, "values": {"probabilities": {}}} for p, r in pairs
-    ]
 
 
 def test_the_score_that_picks_the_best_model_leads_even_if_it_is_a_groups(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+from tiny import TOOLS
 from tokenizers.processors import TemplateProcessing
 
 from plainloop.errors import UserError
@@ -16,9 +17,6 @@ THINKING = (
     "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
-)
-TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" + tiny.CHATML.replace(
-    "{{ m.content }}", "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}"
 )
 
 

@@ -1,17 +1,13 @@
-"""Every config trains, evaluates, saves and resumes on a GPU, in bf16 and in fp16, near its run on the CPU."""
+"""Every config in configs/, cut down to a tiny model and a few rows."""
 
-import json
 import shutil
 from pathlib import Path
 
-import gpus
 import plain
 import pytest
-import torch
 from harness import ROOT
 
 from plainloop.arguments import load_config
-from plainloop.tasks import built_in_tasks
 
 LORA = {"model__lora": {"r": 2, "merge": True}}
 GRPO = {"reward": "my_metrics.output_letters", "samples": 3, "max_new_tokens": 4, "beta": 0.1}
@@ -45,13 +41,6 @@ CASES = {
 }
 
 
-def test_every_config_task_and_recipe_has_a_case():
-    configs = {file.stem: load_config(file) for file in (ROOT / "configs").iterdir()}
-    assert {config for config, *_ in CASES.values()} == set(configs)
-    modules = {c.task.rpartition(".")[0] if "." in c.task else c.task for c in configs.values()}
-    assert modules == {*built_in_tasks(), *(f"recipes.{file.stem}" for file in ROOT.glob("recipes/[!_]*.py"))}
-
-
 def shorten_samples(folder):
     """A copy of samples/ with a few rows in each file, which the configs' own paths then lead to."""
     for file in Path(shutil.copytree(ROOT / "samples", folder / "samples")).glob("*/*.jsonl"):
@@ -81,25 +70,4 @@ def use_case(project, model_folder, case):
     project.keys |= {"eval__group_by": []} if case == "choices" else {}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case):
-    use_case(project, model_folder, case)
-    cpu = project.run("cpu", train__max_steps=4)
-
-    for gpu, precision in (("bf16", "bf16"), ("t4", "fp16")):
-        first = gpus.run(project, gpu, kind=gpu, train__max_steps=2).weights()
-        run = gpus.run(project, gpu, kind=gpu, train__max_steps=4)
-        machine = json.loads((run.path / "run.json").read_text())["machine"]
-        assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
-        assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
-        if case != "grpo":  # Half precision draws other samples, which get other rewards.
-            assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
-        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
-        assert run.scores().keys() == cpu.scores().keys()
-        assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
-
-
-def notes(run):
-    lines = [line for line in run.output.splitlines() if "Note: " in line and "overflowed in fp16" not in line]
-    return [line.partition("Note: ")[2] for line in lines]
+CONFIGS = {name: load_config(ROOT / f"configs/{name}.yaml") for name, case in CASES.items() if name == case[0]}

@@ -1,31 +1,16 @@
 """A run touches only what it wrote."""
 
+import shutil
+
 import faults
 import pytest
+from faults import THEIRS, intact, plant
 
 from plainloop.errors import UserError
+from plainloop.storage.files import saving
 from report import report
 
 pytestmark = pytest.mark.slow
-
-THEIRS = [
-    ".notes.partial",
-    ".final.old",
-    ".best.1.partial",
-    "a/.b.old",
-    "predictions/old/step-000009.jsonl",
-    "notes.txt",
-]
-
-
-def plant(folder, names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"my {name}")
-
-
-def intact(folder, names):
-    return all((folder / name).read_text() == f"my {name}" for name in names)
 
 
 def test_a_run_in_a_folder_full_of_other_files(project):
@@ -75,3 +60,35 @@ def test_overwrite_removes_nothing_for_a_run_that_cannot_start(project):
     assert "cannot import" in project.refusal(extra=["--overwrite"], eval__metrics=["no.such"])
     project.run(extra=["--overwrite", "--check"])
     assert run.snapshot() == before
+
+
+TWO_STEPS = {"train__max_steps": 2}
+
+
+def test_only_a_full_disk_is_blamed_on_a_full_disk(tmp_path):
+    def fail_with(error):
+        with saving(tmp_path / "file"):
+            raise error
+
+    with pytest.raises(RuntimeError, match="invalid storage"):
+        fail_with(RuntimeError("invalid storage"))
+    for error, advice in ((OSError(28, "No space left on device"), "Free some"), (OSError(36, "Too long"), "Mend")):
+        with pytest.raises(UserError, match=advice):
+            fail_with(error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["final", "best", "checkpoints", "checkpoints/step-000002", "predictions"])
+def test_nothing_is_deleted_through_a_link(project, name):
+    project.keys |= {"checkpoint__every": 1, "checkpoint__keep": 1, "eval__every": 1}
+    run = project.run(**TWO_STEPS)
+    away = (run.path / name).rename(project.folder / "away")
+    (run.path / name).symlink_to(away)
+    before = {file: file.read_bytes() for file in away.rglob("*") if file.is_file()}
+    assert len(project.run(train__max_steps=5).losses()) == 5
+    if not (run.path / name).is_symlink():
+        shutil.rmtree(run.path / name)
+        (run.path / name).symlink_to(away)
+    assert len(project.run(train__max_steps=1, extra=["--overwrite"]).losses()) == 1
+    assert before and all(file.read_bytes() == content for file, content in before.items())
+    assert not (run.path / name).is_symlink() and not list(run.path.glob(".*.old"))

@@ -6,12 +6,12 @@ import datasets
 import faults
 import plain
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
 from harness import ROOT, load_prepared
+from plain import check_every_split
 from scipy import stats
-from transformers import AutoModelForSequenceClassification
+from task_rows import classifier, use
 
 from plainloop.arguments import load_config
 from plainloop.batch import Batch
@@ -24,20 +24,6 @@ from plainloop.tasks import load_task_class
 def project(project):
     project.keys |= plain.CONSTANT
     return project
-
-
-def use(project, rows, **keys):
-    project.train_rows = rows
-    project.keys |= {"data__train": project.write("train", rows), "data__eval": project.write("eval", rows[:11])} | keys
-
-
-def check_every_split(project, model, loss_of, optimizer=None):
-    """22 rows in steps of 5: the last step has fewer rows than there are ranks."""
-    expected = plain.train(project, model, loss_of, 5, optimizer)
-    for processes, budget in ((1, 4096), (1, 60), (3, 4096), (3, 60)):
-        run = project.run(f"run-{processes}-{budget}", processes, train__max_batch_tokens=budget)
-        plain.assert_same_training(run, expected)
-    return run
 
 
 @pytest.mark.slow
@@ -55,16 +41,6 @@ def test_row_weights(project):
     assert run.scores()["loss"] == pytest.approx(plain.loss(model, tokenizer, project.train_rows[:11]).item(), abs=1e-4)
     project.write("train", [project.train_rows[0] | {"weight": "heavy"}])
     assert "line 1: 'weight' must be a number" in project.refusal()
-
-
-def classifier(project, model_folder, **settings):
-    torch.manual_seed(0)
-    _, tokenizer = plain.load(model_folder("llama"))
-    model = AutoModelForSequenceClassification.from_pretrained(model_folder("bert"), **settings)
-    for part in (model, tokenizer):
-        part.save_pretrained(project.folder / "classifier")
-    project.keys["model__name"] = str(project.folder / "classifier")
-    return model, lambda rows: torch.cat([model(**tokenizer(r["text"], return_tensors="pt")).logits for r in rows])
 
 
 def test_class_weights(project, model_folder):
@@ -132,17 +108,6 @@ def test_a_teacher_with_another_vocabulary_is_refused(project):
     options = {"teacher": str(ROOT / "samples/tiny-audio-chat")}
     assert "has another vocabulary" in project.refusal(task_options=options, extra=["--check"])
     assert "needs task_options.teacher" in project.refusal()
-
-
-@pytest.fixture
-def pairs(project):
-    others = tiny.chat_rows(22, seed=5)
-    rows = [
-        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"], "kind": row["kind"]}
-        for row, other in zip(project.train_rows, others, strict=True)
-    ]
-    use(project, rows, task="recipes.dpo.Preference", task_options={"beta": 0.2}, train__lr=0.001)
-    return rows
 
 
 def margins(model, reference, tokenizer, rows):

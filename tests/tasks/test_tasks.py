@@ -12,12 +12,9 @@ import transformers as tf
 from harness import ROOT
 from seqeval.metrics import f1_score as seqeval_f1
 from sklearn.metrics import f1_score
+from task_rows import use_for_both, write_clip
 
 from plainloop.data.audio import read_clip
-
-
-def use(project, rows, **keys):
-    project.keys |= {"data__train": project.write("train", rows), "data__eval": project.write("eval", rows)} | keys
 
 
 def run_on_one_and_three(project):
@@ -33,18 +30,12 @@ def mean_loss(outputs_and_counts):
     return pytest.approx(sum(out.loss.item() * n for out, n in pairs) / sum(n for _, n in pairs), abs=1e-4)
 
 
-def write_clip(path, seconds, pitch=440, rate=16000, channels=1):
-    wave = 0.3 * np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate)
-    soundfile.write(path, np.stack([wave] * channels, axis=1), rate)
-    return path.name
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_seq2seq(project, model_folder, kind, beams):
     rows = [{"source": row["prompt"], "target": row["completion"]} for row in project.eval_rows]
-    use(project, rows, task="seq2seq", model__name=model_folder(kind), eval__metrics=["rouge"])
+    use_for_both(project, rows, task="seq2seq", model__name=model_folder(kind), eval__metrics=["rouge"])
     project.keys |= {"eval__generate__max_new_tokens": 6, "eval__generate__num_beams": beams}
     run = run_on_one_and_three(project)
     assert "does not reproduce" not in run.output
@@ -62,7 +53,7 @@ def test_classification_of_pairs(project, model_folder, kind, labels):
         {"text": row["prompt"], "text_pair": row["completion"], "label": labels[n % len(labels)]}
         for n, row in enumerate(project.train_rows)
     ]
-    use(project, rows, task="classification", model__name=model_folder(kind), train__epochs=4)
+    use_for_both(project, rows, task="classification", model__name=model_folder(kind), train__epochs=4)
     run = run_on_one_and_three(project)
     model, tokenizer = plain.load(run.path / "final", tf.AutoModelForSequenceClassification)
     assert list(model.config.id2label.values()) == list(map(str, sorted(labels)))
@@ -77,7 +68,7 @@ def test_classification_of_pairs(project, model_folder, kind, labels):
 
 
 def test_a_model_with_a_head_keeps_its_label_order(project, model_folder):
-    use(project, project.train_rows, task="classification", data__columns={"text": "prompt", "label": "kind"})
+    use_for_both(project, project.train_rows, task="classification", data__columns={"text": "prompt", "label": "kind"})
     first = project.run(model__name=model_folder("bert"), model__labels=["c", "a", "b"])
     again = project.evaluate("again", model__name=str(first.path / "final"))
     assert again.scores()["loss"] == pytest.approx(first.scores()["loss"])
@@ -88,7 +79,7 @@ def test_a_model_with_a_head_keeps_its_label_order(project, model_folder):
 
 def test_stray_spaces_and_decomposed_accents_make_no_new_label_or_group(project, model_folder):
     rows = [{"text": "a cat", "label": label} for label in ("caf\u00e9", " caf\u00e9 ", "cafe\u0301", "tea")]
-    use(project, rows, task="classification", model__name=model_folder("bert"), eval__group_by=["label"])
+    use_for_both(project, rows, task="classification", model__name=model_folder("bert"), eval__group_by=["label"])
     run = project.run(eval__metrics=["accuracy"], eval__metrics_for={"label=cafe\u0301": ["f1"]})
     assert tf.AutoConfig.from_pretrained(run.path / "final").id2label == {0: "caf\u00e9", 1: "tea"}
     group = run.scores(label="caf\u00e9")
@@ -98,7 +89,7 @@ def test_stray_spaces_and_decomposed_accents_make_no_new_label_or_group(project,
 def test_multi_label_classification(project, model_folder):
     names = ["cat", "dog", "red"]
     rows = [{"text": r["prompt"], "label": [n for n in names if n in r["prompt"]]} for r in project.train_rows]
-    use(project, rows, task="classification", model__name=model_folder("bert"), train__epochs=4)
+    use_for_both(project, rows, task="classification", model__name=model_folder("bert"), train__epochs=4)
     run = run_on_one_and_three(project)
     model, tokenizer = plain.load(run.path / "final", tf.AutoModelForSequenceClassification)
     true = torch.tensor([[float(name in row["label"]) for name in names] for row in rows])
@@ -113,7 +104,7 @@ def test_token_classification_tags_first_sub_words(project, model_folder):
     generator, tags = random.Random(0), {"cats": "B-PET", "dogs": "I-PET", "homes": "B-LOC", "ran": "O"}
     rows = [{"tokens": generator.choices(list(tags), k=generator.randint(1, 7))} for _ in range(14)]
     rows = [row | {"tags": [tags[word] for word in row["tokens"]]} for row in rows]
-    use(project, rows, task="token_classification", model__name=model_folder("bert"))
+    use_for_both(project, rows, task="token_classification", model__name=model_folder("bert"))
     run = run_on_one_and_three(project)
     model, tokenizer = plain.load(run.path / "final", tf.AutoModelForTokenClassification)
     predicted = []
@@ -129,7 +120,7 @@ def test_token_classification_tags_first_sub_words(project, model_folder):
 def speech(project, model_folder):
     clips = [write_clip(project.folder / f"{n}.wav", 0.3 + n / 5, 200 * n + 200) for n in range(7)]
     rows = [{"audio": clip, "text": row["completion"]} for clip, row in zip(clips, project.eval_rows, strict=False)]
-    use(project, rows, task="speech", model__name=model_folder("whisper"), eval__generate__max_new_tokens=5)
+    use_for_both(project, rows, task="speech", model__name=model_folder("whisper"), eval__generate__max_new_tokens=5)
     return rows
 
 
@@ -179,7 +170,7 @@ def test_audio_and_text_rows_in_one_model(project, clips):
     for n in range(clips):
         rows[2 * n]["audio"] = write_clip(project.folder / f"{n}.wav", 3.5 - n, 300 * n + 200)
     rows[1]["audios"] = [f"{n}.wav" for n in range(1, clips)][-2:]
-    use(project, rows, task="multimodal", model__name=str(ROOT / "samples/tiny-audio-chat"))
+    use_for_both(project, rows, task="multimodal", model__name=str(ROOT / "samples/tiny-audio-chat"))
     project.keys |= {"eval__metrics_for": {"modality=audio": ["wer"], "modality=text": ["rougeL"]}}
     project.keys |= {"eval__generate__max_new_tokens": 4, "train__epochs": 2}
     run = run_on_one_and_three(project)
@@ -212,7 +203,7 @@ def test_lora_and_rows_without_a_target(project, model_folder, speech, task):
         task
     ]
     inputs = [{"audio": r["audio"]} if task == "speech" else {"source": r["text"], "text": r["text"]} for r in speech]
-    use(project, [row | {target: tiny.WORDS[n % 2]} for n, row in enumerate(inputs)], task=task)
+    use_for_both(project, [row | {target: tiny.WORDS[n % 2]} for n, row in enumerate(inputs)], task=task)
     project.write("eval", inputs)
     run = project.run(processes=2, model__name=model_folder(kind), model__lora={"r": 2, "merge": True})
     merged = project.evaluate("merged", model__name=str(run.path / "merged"))

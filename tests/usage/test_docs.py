@@ -15,7 +15,7 @@ from plainloop.config import Config
 
 def test_every_example_on_the_extending_page_is_tested_here(tmp_path):
     names = ["weighted.py", "focal.py", "anchored.py", "slow_start.py", "extra_metrics.py"]
-    names[4:4] = ["spikes.py", "noisy.py"]  # In test_open_loop.py, with the two diffs.
+    names[4:4] = ["spikes.py", "noisy.py"]  # In test_edited_loop.py, with the two diffs.
     assert write_blocks("docs/extending.md", tmp_path) == names
     assert (ROOT / "docs/extending.md").read_text().count("```python") == len(names)
 

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from harness import ROOT, Job, Results, load_prepared, write_blocks
-from test_tasks import use, write_clip
+from task_rows import MODELS, rows_for, use_for_both
 
 import train
 from eval_loop import evaluate
@@ -22,8 +22,6 @@ from plainloop.tasks import load_task
 from report import report
 
 pytestmark = pytest.mark.slow
-MODELS = {"causal_lm": "qwen3", "seq2seq": "t5", "classification": "deberta-v2", "token_classification": "bert"}
-MODELS |= {"speech": "whisper", "multimodal": None}
 CLASSES = {"causal_lm": "CausalLM", "seq2seq": "Seq2Seq", "classification": "Classification", "speech": "Speech"}
 CLASSES |= {"token_classification": "TokenClassification", "multimodal": "Multimodal"}
 LORA = {"model__lora": {"r": 2, "merge": True}}
@@ -39,22 +37,6 @@ class Frozen({name}):
             parameter.requires_grad = False
         return model
 """
-
-
-def rows_for(task, project):
-    rows = [row | {"prompt": f"the cat {row['prompt']}"} for row in project.eval_rows[:6]]
-    clips = [write_clip(project.folder / f"{n}.wav", 0.3, 200 * n + 200) for n in range(6)]
-    return {
-        "causal_lm": rows,
-        "multimodal": [row | {"audio": clips[0]} for row in rows[:2]] + rows[2:],
-        "seq2seq": [{"source": row["prompt"], "target": row["completion"]} for row in rows],
-        "speech": [{"audio": clip, "text": row["prompt"]} for clip, row in zip(clips, rows, strict=True)],
-        "classification": [{"text": row["prompt"], "label": "abc"[n % 3]} for n, row in enumerate(rows)],
-        "token_classification": [
-            {"tokens": (words := row["prompt"].split()), "tags": [["O", "B-A", "B-B"][len(w) % 3] for w in words]}
-            for row in rows
-        ],
-    }[task]
 
 
 def load_plainly(task, folder):
@@ -95,7 +77,7 @@ def score_every_folder(first, later):
 @pytest.mark.parametrize("task", MODELS)
 def test_every_folder_gives_its_logged_score(project, model_folder, task, variant):
     name = model_folder(MODELS[task]) if MODELS[task] else str(ROOT / "samples/tiny-audio-chat")
-    use(project, rows_for(task, project), task=task, model__name=name, eval__metrics=[])
+    use_for_both(project, rows_for(task, project), task=task, model__name=name, eval__metrics=[])
     write_blocks("docs/checkpoints.md", project.folder)
     project.module("frozen", FROZEN.format(task=task, name=CLASSES[task]))
     first = project.flags(train__max_steps=2, eval__every=1, checkpoint__every=1, **VARIANTS[variant])
@@ -120,7 +102,7 @@ def test_merging_lora_on_a_tied_layer(project, model_folder, layer):
 
 
 def test_a_lora_classifier_keeps_its_label_names(project, model_folder):
-    use(project, project.train_rows, task="classification", data__columns={"text": "prompt", "label": "kind"})
+    use_for_both(project, project.train_rows, task="classification", data__columns={"text": "prompt", "label": "kind"})
     run = project.run(model__name=model_folder("deberta-v2"), model__labels=["c", "a", "b"], **LORA)
     again = project.evaluate("again", 2, model__name=str(run.path / "final"), seed=3)
     assert again.texts() == run.texts() and again.scores()["loss"] == pytest.approx(run.scores()["loss"], abs=1e-5)
@@ -170,7 +152,7 @@ def test_lora_says_when_it_cannot_teach_the_end_of_turn(project, model_folder):
 @pytest.mark.soak
 def test_with_many_classes_a_metric_gets_every_probability_and_the_file_the_likeliest(project, model_folder):
     project.module("every", "def classes(record):\n    return len(record.values['probabilities'])\n\nagain = classes")
-    use(
+    use_for_both(
         project,
         [{"text": row["prompt"], "label": n} for n, row in enumerate(tiny.chat_rows(300))],
         task="classification",

@@ -9,7 +9,7 @@ import transformers
 from accelerate import Accelerator
 from harness import Job, load_prepared
 from stand_in import stand_in
-from test_device_work import shaped
+from tiny import shaped
 
 import train
 from plainloop.config import Lora

@@ -14,10 +14,11 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers as tf
-from harness import ROOT, first_step, load_prepared, one_update, write_blocks
+from harness import ROOT, first_step, lines_of, load_prepared, one_update, write_blocks
+from labelling import label
 from PIL import Image
-from test_predict import label, lines_of
-from test_recipes import check_every_split, classifier, pairs, use  # noqa: F401
+from plain import check_every_split
+from task_rows import use
 
 import train
 from plainloop.batch import Batch

@@ -1,0 +1,43 @@
+"""Every config trains, evaluates, saves and resumes on a GPU, in bf16 and in fp16, near its run on the CPU."""
+
+import json
+
+import gpus
+import pytest
+import torch
+from cases import CASES, use_case
+from harness import ROOT
+
+from plainloop.arguments import load_config
+from plainloop.tasks import built_in_tasks
+
+
+def test_every_config_task_and_recipe_has_a_case():
+    configs = {file.stem: load_config(file) for file in (ROOT / "configs").iterdir()}
+    assert {config for config, *_ in CASES.values()} == set(configs)
+    modules = {c.task.rpartition(".")[0] if "." in c.task else c.task for c in configs.values()}
+    assert modules == {*built_in_tasks(), *(f"recipes.{file.stem}" for file in ROOT.glob("recipes/[!_]*.py"))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case):
+    use_case(project, model_folder, case)
+    cpu = project.run("cpu", train__max_steps=4)
+
+    for gpu, precision in (("bf16", "bf16"), ("t4", "fp16")):
+        first = gpus.run(project, gpu, kind=gpu, train__max_steps=2).weights()
+        run = gpus.run(project, gpu, kind=gpu, train__max_steps=4)
+        machine = json.loads((run.path / "run.json").read_text())["machine"]
+        assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
+        assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
+        if case != "grpo":  # Half precision draws other samples, which get other rewards.
+            assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
+        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
+        assert run.scores().keys() == cpu.scores().keys()
+        assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
+
+
+def notes(run):
+    lines = [line for line in run.output.splitlines() if "Note: " in line and "overflowed in fp16" not in line]
+    return [line.partition("Note: ")[2] for line in lines]
