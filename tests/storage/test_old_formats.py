@@ -53,11 +53,14 @@ SECOND = ROOT / "tests/format-2"
 
 
 @pytest.mark.slow
-def test_a_run_folder_of_format_2_goes_on_and_reports(project):
+@pytest.mark.parametrize("name", ["run", "run-88060dd"])
+def test_a_run_folder_of_format_2_goes_on_and_reports(project, name):
     home = shutil.copytree(ROOT / "tests/format-1", project.folder / "old", ignore=shutil.ignore_patterns("run"))
-    shutil.copytree(SECOND / "run", home / "run")
-    project.keys = {"config": "run/config.yaml", "report": True, "train__max_steps": 4}
-    run = project.run("old/run", before=faults.in_folder(home))
+    shutil.copytree(SECOND / name, home / name)
+    project.keys = {"config": f"{name}/config.yaml", "report": True, "train__max_steps": 4}
+    run = project.run(f"old/{name}", before=faults.in_folder(home))
     assert "Resuming from" in run.output and "afresh." not in run.output.replace("would start afresh.", "")
     assert run.losses() == pytest.approx(json.loads((SECOND / "unbroken-losses.json").read_text()), abs=1e-4)
     assert (run.path / "report.html").exists()
+    [change] = json.loads((run.path / "run.json").read_text())["code_changes"]
+    assert 0 < len(change["files"]) <= 8, "The note on changed code is short."
