@@ -57,6 +57,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "real_data" in item.fixturenames:
             item.add_marker("slow")
+        if (in_ci := item.get_closest_marker("in_ci")) and item.callspec.id not in in_ci.args:
+            item.add_marker("soak")
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from filelock import FileLock
 from torch.optim import Optimizer
@@ -103,13 +102,10 @@ class Checkpoints:
                     staged.rename((partial / file).with_suffix(""))
                 save_scaler(self.accelerator, partial)
                 own_state.write(own_states, partial)
-                self._save_parts(model, partial)
+                self.task.save_parts(model, partial)
+                save_added(model, self.added, partial)
                 write_progress(partial, progress)
                 carry_over(path, partial, checkpoint_files(path))
-
-    def _save_parts(self, model: PreTrainedModel, folder: Path) -> None:
-        self.task.save_parts(model, folder)
-        save_added(model, self.added, folder)
 
     @contextmanager
     def _whole(self, with_frozen: bool = False) -> Iterator[None]:
@@ -127,11 +123,12 @@ class Checkpoints:
             if not self.folder.writes:
                 return
             check_weights(model, step)
-            if name == "merged" and has_adapter(model):
-                model = merge_adapter(model)
             with self.folder.writing_model(name) as partial:
+                save_added(model, self.added, partial)  # First, as some may hang on peft's wrapper.
+                if name == "merged" and has_adapter(model):
+                    model = merge_adapter(model)
                 save_weights(model, partial, self.config.model, self.added)
-                self._save_parts(model, partial)
+                self.task.save_parts(model, partial)
                 if self.config.checkpoint.dtype:
                     round_to_bf16(partial)
 

@@ -134,6 +134,7 @@ def test_clips_as_published(project, reported):
     assert "max_length" not in str(error.value)
 
 
+@pytest.mark.soak
 def test_each_row_is_decoded_in_its_own_language(project, reported):
     keys = {"task": "speech", "model__name": "openai/whisper-tiny", "eval__generate__max_new_tokens": 6, "threads": 2}
     run = project.evaluate(data__eval=str(reported / "speech/languages.jsonl"), **keys)

@@ -59,6 +59,7 @@ def test_the_loss_is_logged_by_source_and_the_check_shows_the_shares(project, mi
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.soak
 def test_a_real_mix_is_the_same_on_three_processes_and_across_a_kill(project, real_data, model_folder, streaming):
     maths = {"path": str(real_data / "gsm8k/train.jsonl"), "columns": {"prompt": "question", "completion": "answer"}}
     project.keys |= {"data__train": [{"path": str(real_data / "dolly/train.jsonl"), "weight": 0.5}, maths]}

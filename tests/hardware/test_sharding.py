@@ -47,6 +47,7 @@ def assert_same_run(run, one, models=("final", "best")):
     ],
     ids=["one", "two", "tied", "few rows", "experts", "lora"],
 )
+@pytest.mark.in_ci("two", "lora")
 def test_a_sharded_run_is_the_run_of_one_process(project, model_folder, kind, processes, keys):
     project.keys |= TEXTS | keys | {"model__name": model_folder(kind, dtype="bfloat16"), "train__lr": 1e-3}
     one, run = project.run("one"), project.run(processes=processes, **SHARD)
@@ -67,6 +68,7 @@ def test_compiled_layers(project):
 
 @pytest.mark.parametrize("recipe", ["dpo", "dpo under lora", "distill", "freeze", "classes", "seq2seq", "added"])
 @pytest.mark.slow
+@pytest.mark.in_ci("dpo", "classes")
 def test_recipes_and_other_tasks(project, model_folder, recipe):
     rows = [row | {"chosen": row["completion"], "rejected": row["prompt"]} for row in project.eval_rows]
     project.keys |= dict.fromkeys(["data__train", "data__eval"], project.write("rows", rows))
@@ -111,6 +113,7 @@ def test_recipes_and_other_tasks(project, model_folder, recipe):
 
 @pytest.mark.parametrize("keys", [{}, {"model__lora": {"r": 2}}], ids=["whole", "lora"])
 @pytest.mark.slow
+@pytest.mark.in_ci("whole")
 def test_a_tower_that_some_ranks_and_some_steps_skip(project, model_folder, keys):
     rows = seeing.shape_rows(project.folder, 2, 0) + project.eval_rows[:8]
     project.keys |= dict.fromkeys(["data__train", "data__eval"], project.write("rows", rows)) | TEXTS | keys
@@ -121,6 +124,7 @@ def test_a_tower_that_some_ranks_and_some_steps_skip(project, model_folder, keys
 
 @pytest.mark.parametrize("keys", [{}, {"model__lora": {"r": 2}}], ids=["whole", "lora"])
 @pytest.mark.slow
+@pytest.mark.in_ci("whole")
 def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(project, keys):
     project.keys |= keys | TEXTS | {"train__max_steps": 10, "train__lr": 1e-3, "checkpoint__every": 2}
     project.run(code=143, before=faults.at_step(1, faults.terminate))

@@ -20,22 +20,23 @@ def test_every_config_task_and_recipe_has_a_case():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "precision"), [("bf16", "bf16"), ("t4", "fp16")], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("case", CASES)
-def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case):
+@pytest.mark.in_ci(*(f"{case}-bf16" for case in CASES), "causal_lm-fp16", "lora-fp16", "embedding-fp16")
+def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, precision):
     use_case(project, model_folder, case)
     cpu = project.run("cpu", train__max_steps=4)
 
-    for gpu, precision in (("bf16", "bf16"), ("t4", "fp16")):
-        first = gpus.run(project, gpu, kind=gpu, train__max_steps=2).weights()
-        run = gpus.run(project, gpu, kind=gpu, train__max_steps=4)
-        machine = json.loads((run.path / "run.json").read_text())["machine"]
-        assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
-        assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
-        if case != "grpo":  # Half precision draws other samples, which get other rewards.
-            assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
-        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
-        assert run.scores().keys() == cpu.scores().keys()
-        assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
+    first = gpus.run(project, gpu, kind=gpu, train__max_steps=2).weights()
+    run = gpus.run(project, gpu, kind=gpu, train__max_steps=4)
+    machine = json.loads((run.path / "run.json").read_text())["machine"]
+    assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
+    assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
+    if case != "grpo":  # Half precision draws other samples, which get other rewards.
+        assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
+    assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
+    assert run.scores().keys() == cpu.scores().keys()
+    assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
 
 
 def notes(run):

@@ -27,6 +27,7 @@ def test_fp32_gives_the_run_and_the_texts_of_the_cpu(project, processes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"precision": "fp16"}, {"model__lora": {"r": 2}}], ids=["auto", "fp16", "lora"])
+@pytest.mark.in_ci("fp16")
 def test_half_precision_stays_near_fp32_and_trains_fp32_weights(project, keys):
     project.keys |= {"train__lr": 1e-4, "eval__generate__always": True, "eval__generate__max_new_tokens": 4}
     gpu, cpu = on_gpus(project, MOST, **keys), project.run(**keys | {"precision": "fp32"})

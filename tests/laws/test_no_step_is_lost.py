@@ -62,6 +62,7 @@ def damage_checkpoints(folder):
 
 @both
 @pytest.mark.parametrize("accident", [delete_checkpoints, damage_checkpoints])
+@pytest.mark.in_ci("delete_checkpoints-1", "damage_checkpoints-2")
 def test_a_run_that_lost_its_checkpoints_is_refused(project, processes, accident):
     run = project.run(code=143, checkpoint__every=2, before=faults.at_step(3, faults.terminate))
     accident(run.path)
@@ -76,6 +77,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(project):
 
 
 @both
+@pytest.mark.in_ci("2")
 def test_a_metric_that_fails_later_is_named_with_its_row_after_saving(project, processes):
     project.module("moods", METRICS)
     project.keys |= {"eval__metrics": ["moods.moody"], "eval__every": 3}
@@ -95,6 +97,7 @@ def test_a_bad_row_deep_in_a_stream_saves_every_step_before_it(project, processe
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.in_ci("1")
 def test_a_bug_on_one_rank_saves_the_step_before(project, rank):
     assert project.run(processes=2, code=1, before=faults.at_step(4, faults.crash, rank)).checkpoints() == [3]
     assert_ends_as_unbroken(project, 2)
@@ -137,6 +140,7 @@ def test_nohup_is_respected(project):
 
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("slow", ["model", "metric"])
+@pytest.mark.in_ci("model-2", "metric-1")
 def test_a_stop_does_not_wait_for_a_long_evaluation(project, processes, slow):
     """The signal goes to the last rank alone, and it is the first that would take ten minutes."""
     project.module("moods", METRICS)

@@ -14,6 +14,7 @@ KILLS = int(os.environ.get("PLAINLOOP_KILLS", 6))
 
 @pytest.mark.parametrize("processes", [1, 3])
 @pytest.mark.slow
+@pytest.mark.in_ci("3")
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(project, model_folder, processes):
     project.keys |= {"model__name": model_folder("gpt2", resid_pdrop=0.2), "train__max_steps": 8 * KILLS}
     project.keys |= {"eval__every": 3, "checkpoint__every": 2, "eval__group_by": ["kind"]}
@@ -43,6 +44,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(project, model_f
 
 @pytest.mark.parametrize("keys", [{}, {"data__streaming": True, "data__shuffle_buffer": 7}, {"model__lora": {"r": 2}}])
 @pytest.mark.slow
+@pytest.mark.in_ci("keys0")
 def test_a_run_moves_from_two_processes_to_three_to_one(project, keys):
     project.keys |= keys | {"train__max_steps": 12}
     first = project.run(processes=2, code=143, before=faults.at_step(3, faults.terminate, rank=1))
@@ -56,6 +58,7 @@ def test_a_run_moves_from_two_processes_to_three_to_one(project, keys):
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.bin", "state.json"])
 @pytest.mark.slow
+@pytest.mark.in_ci("model.safetensors")
 def test_a_damaged_checkpoint_is_named_and_skipped(project, file):
     project.keys["checkpoint__every"] = 2
     run = project.run(processes=2, code=1, before=faults.at_step(5, faults.crash))

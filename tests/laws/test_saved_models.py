@@ -28,7 +28,7 @@ LORA = {"model__lora": {"r": 2, "merge": True}}
 VARIANTS = {"whole": {}, "lora": LORA, "lora-tokens": LORA | {"model__add_tokens": ["the cat"]}}
 VARIANTS["frozen-tokens"] = {"task": "frozen.Frozen", "model__add_tokens": ["the cat"]}
 FROZEN = """
-from tasks.{task} import {name}
+from plainloop.tasks.{task} import {name}
 
 class Frozen({name}):
     def load_model(self, *arguments):
@@ -75,6 +75,16 @@ def score_every_folder(first, later):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("task", MODELS)
+@pytest.mark.in_ci(
+    "causal_lm-whole",
+    "causal_lm-lora-tokens",
+    "causal_lm-frozen-tokens",
+    "seq2seq-lora",
+    "classification-lora",
+    "token_classification-whole",
+    "speech-whole",
+    "multimodal-lora",
+)
 def test_every_folder_gives_its_logged_score(project, model_folder, task, variant):
     name = model_folder(MODELS[task]) if MODELS[task] else str(ROOT / "samples/tiny-audio-chat")
     use_for_both(project, rows_for(task, project), task=task, model__name=name, eval__metrics=[])
@@ -117,6 +127,7 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.in_ci("dora", "prefix")
 def test_someone_elses_adapter_is_evaluated_as_it_is_and_trained_further(project, kind):
     """Its folder has no tokenizer and no config."""
     base, tokenizer = plain.load(project.keys["model__name"])

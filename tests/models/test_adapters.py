@@ -28,6 +28,7 @@ def test_frozen_layers_under_lora_are_saved_when_sharded_and_when_trained_on(pro
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.in_ci("qwen3")
 def test_tokens_are_added_to_an_adapter_on_the_embeddings(project, model_folder, kind):
     lora = {"r": 2, "target_modules": ["embed_tokens", "lm_head", "q_proj"]}
     first = project.run("first", model__name=model_folder(kind), model__lora=lora, **TWO_STEPS)
@@ -46,6 +47,7 @@ def with_two_more_tokens(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.in_ci("llama")
 def test_a_plain_adapter_with_added_tokens_and_whole_modules(project, model_folder, kind):
     model, tokenizer = with_two_more_tokens(model_folder(kind))
     settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head", "embed_tokens"])
@@ -87,6 +89,7 @@ def test_the_reported_adapter_and_teacher_load(project, reported, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kwargs", [{"use_dora": True}, {"use_rslora": True}, {"modules_to_save": ["lm_head", "norm"]}])
+@pytest.mark.in_ci("kwargs0")
 def test_pefts_other_settings_are_passed_on_and_saved(project, kwargs):
     project.keys |= {"model__lora": {"r": 2, "merge": True, "kwargs": kwargs}, "train__max_steps": 2}
     run, sharded = project.run(), project.run("sharded", 2, train__shard=True)

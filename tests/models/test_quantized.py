@@ -23,6 +23,7 @@ def load_in_4_bits(folder, auto_class=tf.AutoModelForCausalLM):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "processes"), [("qwen3", 1), ("gpt2", 2)])
+@pytest.mark.in_ci("qwen3-1")
 def test_qlora_is_the_plain_loop_and_every_saved_model_gives_its_score(project, model_folder, kind, processes):
     project.keys |= plain.CONSTANT | {"model__name": model_folder(kind), "eval__generate__always": True}
     project.keys |= {"eval__generate__max_new_tokens": 4, "train__gradient_checkpointing": processes > 1}
@@ -68,6 +69,7 @@ def test_without_lora_it_evaluates_and_a_stored_one_loads_too(project):
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 @pytest.mark.slow
+@pytest.mark.in_ci("bert")
 def test_a_new_head_is_trained_whole(project, model_folder, kind):
     project.keys |= {"task": "classification", "data__columns": {"text": "prompt", "label": "kind"}}
     run = project.run(model__name=model_folder(kind), **QLORA)

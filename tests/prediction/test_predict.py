@@ -40,6 +40,7 @@ def killed_in_the_second_window():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [name for name, config in CONFIGS.items() if name not in OTHERWISE])
+@pytest.mark.in_ci("causal_lm", "token_classification", "speech", "pictures", "question_answering", "regression")
 def test_every_task_gives_evaluations_predictions(project, model_folder, case):
     use_case(project, model_folder, case)
     run = project.run(train__max_steps=1, eval__generate__always=True)
@@ -220,6 +221,7 @@ def test_a_folder_never_makes_us_import_code(project):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_through_the_launcher_with_a_released_folder(project):
     shutil.copytree(ROOT / "tests/format-1/classes/final", project.folder / "old")
     rows = project.write("rows", [{"text": row["prompt"]} for row in tiny.chat_rows(5)])

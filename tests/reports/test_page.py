@@ -77,6 +77,7 @@ def test_eight_long_class_names_fit_a_phone(tmp_path, look):
 
 
 @pytest.mark.parametrize("task", MODELS)
+@pytest.mark.in_ci("causal_lm", "classification")
 def test_a_run_of_each_task(project, model_folder, look, task):
     name = model_folder(MODELS[task]) if MODELS[task] else str(ROOT / "samples/tiny-audio-chat")
     file = project.write("rows", [row | {"remark": "UNUSED"} for row in rows_for(task, project) * 2])

@@ -97,6 +97,7 @@ def test_the_start_up_check_finds_a_fault(project, model_folder, accelerator, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "lora"), [("gemma3", None), ("qwen3_5", {"r": 2})])
+@pytest.mark.in_ci("gemma3-None")
 def test_a_model_with_a_tower_trains_on_text_and_is_saved_whole(project, family, lora):
     own, tokenizer = families.build("tower", family, folder := project.folder / "model")
     (folder / "preprocessor_config.json").write_text('{"size": 7}')

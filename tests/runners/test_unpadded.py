@@ -200,6 +200,7 @@ def test_no_hook_of_a_run_is_taken_for_a_users(project, model_folder, shard):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["checkpointed", "sharded", "on a GPU"])
+@pytest.mark.in_ci("checkpointed")
 def test_a_run_with_very_unlike_rows_equals_a_plain_loop(project, where):
     """A GPU leaves padding out only where there is much."""
     model, tokenizer = build(), tiny.make_tokenizer()

@@ -72,6 +72,7 @@ def install_flash_attention(sees_padding=False):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "lora"), [("bf16", None), ("t4", {"r": 2})])
+@pytest.mark.in_ci("t4-lora1")
 def test_flash_attention_is_checked_in_half_precision(project, model_folder, gpu, lora):
     project.keys |= {"model__name": model_folder("llama", initializer_range=0.1), "model__lora": lora}
     project.keys |= {"train__lr": 1e-4, "train__max_steps": 2, "eval__generate": {"always": True, "max_new_tokens": 3}}
@@ -143,6 +144,7 @@ def lora_path(family):
         *(pytest.param(family, "padded", marks=pytest.mark.slow) for family in ("falcon_h1", "nemotron_h")),
     ],
 )
+@pytest.mark.in_ci("mixtral-packed")
 def test_default_lora_on_frozen_weights_in_bf16_gives_pefts_own_loss(tmp_path, family, path):
     assert Job(tmp_path, 1, lora_path, family).values == [path]
 

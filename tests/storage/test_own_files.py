@@ -79,6 +79,7 @@ def test_only_a_full_disk_is_blamed_on_a_full_disk(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["final", "best", "checkpoints", "checkpoints/step-000002", "predictions"])
+@pytest.mark.in_ci("final", "checkpoints")
 def test_nothing_is_deleted_through_a_link(project, name):
     project.keys |= {"checkpoint__every": 1, "checkpoint__keep": 1, "eval__every": 1}
     run = project.run(**TWO_STEPS)

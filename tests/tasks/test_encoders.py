@@ -129,6 +129,7 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "lora"), [("cls", None), ("max", None), ("lasttoken", {"r": 2}), ("mean", None)])
+@pytest.mark.in_ci("lasttoken-lora2")
 def test_pooling_and_prompts_are_the_models_own_and_are_saved(project, queries, model_folder, mode, lora):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
@@ -150,6 +151,7 @@ def test_pooling_and_prompts_are_the_models_own_and_are_saved(project, queries, 
     assert "SentenceTransformer(" in (run.path / "final/README.md").read_text()
 
 
+@pytest.mark.soak
 def test_minilm_gives_the_loss_vectors_and_scores_of_sentence_transformers(project, real_data):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import evaluation, losses
@@ -303,6 +305,7 @@ def test_question_answering_equals_a_plain_loop_and_a_plain_search(project, mode
     assert "does not stand at character 0" in project.refusal("bad")
 
 
+@pytest.mark.soak
 def test_distilbert_gives_the_answers_of_a_plain_search(project, real_data):
     name, rows = "distilbert/distilbert-base-cased-distilled-squad", lines_of(real_data / "squad/eval.jsonl")[::12]
     keys = {"model__name": name, "model__max_length": 96, "task_options": {"overlap": 24}, "threads": 2}

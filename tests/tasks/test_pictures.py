@@ -218,6 +218,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_model_learns_to_name_drawn_shapes_and_the_report_shows_them(project, model_folder):
     for name, count, seed in (("train", 48, 0), ("eval", 12, 1)):
         project.write(name, seeing.shape_rows(project.folder, count, seed))
@@ -235,6 +236,7 @@ def test_a_model_learns_to_name_drawn_shapes_and_the_report_shows_them(project, 
     assert len(shown) >= 10
 
 
+@pytest.mark.soak
 def test_smolvlm(project, pictures, real_data):
     name, small = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
     big = [picture.resize((picture.width * 8, picture.height * 8)) for picture in pictures]

@@ -171,6 +171,7 @@ def test_dpo_equals_trl_on_the_same_tokens(project, pairs):
 
 @pytest.mark.parametrize("keys", [{}, {"model__lora": {"r": 2}, "model__add_tokens": ["<mark>"]}])
 @pytest.mark.slow
+@pytest.mark.in_ci("keys0")
 def test_the_dpo_reference_is_the_first_model_after_a_resume_too(project, pairs, keys):
     project.keys |= keys | {"report": True}
     project.run(code=143, before=faults.at_step(3, faults.terminate))

@@ -94,6 +94,7 @@ def plain_loop(model, steps, loss_of_group):
 @pytest.mark.parametrize(
     ("kind", "temperature", "beta"), [(None, 1, 0), ("gemma2", 0.7, 0.3), ("mamba", 1.5, 0), ("gpt2", 1, 0)]
 )
+@pytest.mark.in_ci("None-1-0", "gemma2-0.7-0.3")
 def test_grpo_equals_a_plain_loop(project, model_folder, kind, temperature, beta):
     dropout = {"attn_pdrop": 0.3, "resid_pdrop": 0.3} if kind == "gpt2" else {}
     project.keys |= {"model__name": model_folder(kind, **dropout)} if kind else {}
@@ -181,6 +182,7 @@ def test_the_gradient_is_trls_on_the_same_samples(project, temperature, beta, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
+@pytest.mark.in_ci("None")
 def test_the_run_is_the_same_on_any_split_and_across_a_kill(project, lora):
     project.keys |= {"model__lora": lora, "task_options": GRPO | {"beta": 0.1 * bool(lora)}, "train__max_steps": 5}
     project.keys["checkpoint__every"] = 2  # The last step has two prompts, for three ranks.

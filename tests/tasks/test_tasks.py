@@ -198,6 +198,7 @@ def test_audio_and_text_rows_in_one_model(project, clips):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["seq2seq", "classification", "speech"])
+@pytest.mark.in_ci("speech")
 def test_lora_and_rows_without_a_target(project, model_folder, speech, task):
     kind, target = {"seq2seq": ("t5", "target"), "classification": ("bert", "label"), "speech": ("whisper", "text")}[
         task

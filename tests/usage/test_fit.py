@@ -70,6 +70,7 @@ def fit_each_kind_of_rows(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.in_ci("2")
 def test_fit_on_rows_equals_the_command_on_a_file(project, processes):
     run = project.run(train__epochs=2)
     scores, shown, loss = in_a_process(project, fit_each_kind_of_rows, processes)
@@ -248,6 +249,7 @@ CARD_CASES = ["causal_lm", "lora", "qlora", "seq2seq", "classification", "token_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CARD_CASES)
+@pytest.mark.in_ci("lora", "classification")
 def test_a_cards_lines_load_the_model_that_was_scored(project, model_folder, case):
     use_case(project, model_folder, case)
     run = project.run(train__max_steps=2, train__lr=1e-3, data__workers=0)

@@ -28,6 +28,7 @@ MEASURED = [part for part in PARTS if part not in TESTS]
     [(["generate"], False), *(pytest.param(MEASURED, stand_in, marks=pytest.mark.soak) for stand_in in (False, True))],
     ids=["one", "all", "all-on-the-stand-in"],
 )
+@pytest.mark.soak
 def test_parts_run_at_small_sizes_and_each_peer_does_our_work(tmp_path, parts, stand_in):
     done, results = check(tmp_path, "--small", *["--stand-in"] * stand_in, "--parts", *parts)
     assert done.returncode == 0, done.stdout + done.stderr

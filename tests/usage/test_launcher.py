@@ -11,6 +11,7 @@ from harness import Launch, Results, free_port
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.soak
 def test_one_process_uses_every_core(project):
     Launch(["train.py", *project.flags(threads=None)], OMP_NUM_THREADS="1").wait()
     cores = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))
@@ -33,6 +34,7 @@ def test_sigterm_to_the_launcher_saves_the_step(project):
     assert run.checkpoints() == [len(run.losses())]
 
 
+@pytest.mark.soak
 def test_two_machines_with_separate_caches_give_the_run_of_one_process(project):
     options = ["--num_machines=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     caches = [project.folder / f"cache-{rank}" for rank in range(2)]
