@@ -18,8 +18,8 @@ from accelerate.utils import broadcast_object_list
 from transformers import PreTrainedModel
 
 from eval_loop import Evaluator
+from plainloop.chunks import chunks
 from plainloop.console import ignore_broken_pipe, progress_bar, say
-from plainloop.data.batching import chunks
 from plainloop.errors import UserError, exit_on_error
 from plainloop.gather import failing_together
 from plainloop.hardware.parallel import Replicated

@@ -26,7 +26,7 @@ from benchmarks.rewards import of_text
 from metrics.normalizers import load_normalizer
 from plainloop.arguments import parse_arguments
 from plainloop.batch import Example, pad, pad_inputs
-from plainloop.data.batching import chunks
+from plainloop.chunks import chunks
 from plainloop.data.order import step_examples
 from plainloop.data.sets import load_sets
 from plainloop.hardware.cpu_matmul import use_fastest_cpu_matmul

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from datasets.fingerprint import Hasher
 
 _in_order = json.JSONEncoder(sort_keys=True).encode
 
@@ -24,6 +23,8 @@ def hash_file(path: Path) -> str:
 
 def hash_object(value: Any) -> str | None:
     """By its name if a module defines it; else by its code and all that it refers to. None if it cannot be pickled."""
+    from datasets.fingerprint import Hasher  # Here, so that a report starts without it.
+
     try:
         return Hasher.hash(value)
     except Exception:

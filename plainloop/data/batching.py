@@ -1,15 +1,10 @@
 """Cut examples into batches under a budget of tokens."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import TypeVar
 
 from plainloop.batch import Example
 from plainloop.data.prefixes import cut_sharing, shared_prefix
 from plainloop.gather import cut_by_cost
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,11 +13,6 @@ class Budget:
 
     tokens: int
     shares_prefixes: bool  # Whether the model computes a prefix that rows share only once.
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
 
 
 def padded_size(examples: list[Example]) -> int:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import datasets
 from filelock import FileLock
 
 from plainloop.console import say
@@ -25,6 +24,8 @@ def open_entry(
 
     The first process to arrive writes it; the others wait on a file lock, which has no timeout to run into.
     """
+    import datasets  # Here, so that a report starts without it.
+
     source_modules = [getattr(maker, "__module__", None) or "" for maker in makers]
     code = describe_code([*source_modules, "plainloop.data.sets"], named)
     hashes = [hash_object(maker) for maker in makers]

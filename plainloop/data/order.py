@@ -8,8 +8,8 @@ from itertools import count, islice
 import numpy as np
 
 from plainloop.batch import Example
+from plainloop.chunks import chunks
 from plainloop.config import Config
-from plainloop.data.batching import chunks
 from plainloop.data.sets import ExampleSet, StoredSet, StreamedSet
 from plainloop.errors import UserError
 

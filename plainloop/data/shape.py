@@ -4,15 +4,14 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
+from plainloop.chunks import chunks
 from plainloop.config import Given, Source
 from plainloop.data.fields import named_classes
 from plainloop.data.rows import Row, make_row
 from plainloop.errors import UserError, blame
 from plainloop.imports import import_named
-from plainloop.rng import fork_rng
 
 _ROWS_A_SEED = 32  # Seeding takes longer than most functions do for a row.
 
@@ -42,7 +41,9 @@ def shape_each(source: Source, function: RowMap | None, rows: Iterable[Row]) -> 
 
 def _map_all(function: RowMap, rows: Iterator[Row]) -> Iterator[tuple[Row, list[Row]]]:
     """What it draws from the global generators is the same in every pass and on every rank."""
-    for number, some in enumerate(iter(lambda: list(islice(rows, _ROWS_A_SEED)), [])):
+    from plainloop.rng import fork_rng  # Here, so that a report starts without torch.
+
+    for number, some in enumerate(chunks(rows, _ROWS_A_SEED)):
         with fork_rng(seed=number):
             results = [[row] if row.problem else _mapped(function, row) for row in some]
         yield from zip(some, results, strict=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plainloop.data.batching import chunks
+from plainloop.chunks import chunks
 from plainloop.errors import UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
 from plainloop.evaluation.metric import Counts, Metric

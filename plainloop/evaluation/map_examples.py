@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from plainloop.batch import Batch, Example
-from plainloop.data.batching import chunks
+from plainloop.chunks import chunks
 from plainloop.gather import distributed_concat
 
 _WINDOW = 8192

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from transformers.utils import cached_file
-
 from plainloop.config import Model
 from plainloop.errors import UserError, brief
 from plainloop.hashes import hash_file
@@ -32,6 +30,8 @@ def find_file(options: Model, name: str) -> Path | None:
 
 @cache
 def _find_on_hub(model: str, name: str, **location: object) -> Path | None:
+    from transformers.utils import cached_file  # Here, so that a report starts without it.
+
     try:
         found = cached_file(model, name, **location)
     except (OSError, ValueError):  # If the model itself is out of reach, loading it says so.

@@ -86,6 +86,7 @@ def restore_added(model: nn.Module, added: dict[str, str], options: Model) -> No
 def save_added(model: nn.Module, added: Container[str], folder: Path) -> None:
     named = {_unwrapped(name): parameter for name, parameter in model.named_parameters()}
     if values := {name: parameter.detach().clone() for name, parameter in named.items() if name in added}:
+        folder.mkdir(exist_ok=True)
         save_file(values, folder / ADDED)
 
 

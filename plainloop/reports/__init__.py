@@ -1,1 +1,1 @@
-"""A run folder, or two, to a verdict and a page. Nothing here needs the model, or torch."""
+"""A run folder, or two, to a verdict and a page. Nothing here needs the model."""

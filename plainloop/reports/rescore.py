@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from plainloop.chunks import chunks
 from plainloop.config import updated
-from plainloop.data.batching import chunks
 from plainloop.data.fields import find_column, group_of
 from plainloop.errors import UserError, choices
 from plainloop.evaluation.catalog import SetMetrics

@@ -225,6 +225,7 @@ class Masking(CausalLM):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("processes", "workers"), [(1, 0), (2, 1)])
+@pytest.mark.in_ci("2-1")
 def test_what_collate_draws_survives_a_resume_and_is_alike_in_every_evaluation(project, processes, workers):
     project.module("masking", MASKING)
     project.keys |= {"task": "masking.Masking", "train__lr": 0, "eval__every": 2, "train__batch_size": 22}

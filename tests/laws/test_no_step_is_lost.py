@@ -118,6 +118,7 @@ def test_half_an_update_is_never_saved(project):
 
 
 @both
+@pytest.mark.in_ci("2")
 def test_a_closed_pipe_in_an_evaluation(project, processes):
     project.keys["eval__every"] = 3
     run = project.run(processes=processes, code=130, before=faults.while_evaluating(3, faults.close_pipe_and_interrupt))

@@ -101,6 +101,7 @@ def test_every_folder_gives_its_logged_score(project, model_folder, task, varian
 
 
 @pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+@pytest.mark.in_ci("lm_head")
 def test_merging_lora_on_a_tied_layer(project, model_folder, layer):
     lora = {"r": 2, "merge": True, "target_modules": [layer, "q_proj"]}
     run = project.run(processes=2, model__name=model_folder("qwen3"), model__lora=lora, train__lr=0.03)

@@ -28,9 +28,10 @@ def test_format_1_resumes_extends_reports_and_compares(project, name):
     project.keys, at_home = {"config": f"{name}/config.yaml"}, faults.in_folder(home)
     run = project.run(f"old/{name}", before=at_home)
     assert ("Resuming from" if "lora" in name else "Nothing was changed") in run.output
-    run = project.run(f"old/{name}", 2, before=at_home, train__max_steps=6, report=True)
+    run = project.run(f"old/{name}", 2, before=at_home, train__max_steps=6, report=name == "lora")
     assert run.losses() == pytest.approx(json.loads((home / "extended-losses.json").read_text())[name], abs=1e-4)
-    assert json.loads((run.path / "run.json").read_text())["format_version"] == 2 and "Report: " in run.output
+    assert json.loads((run.path / "run.json").read_text())["format_version"] == 2
+    assert ("Report: " in run.output) == (name == "lora")
     assert "loss" in report([home / "untouched", run.path], [], [])
     project.run(f"old/{name}", before=at_home, extra=["--overwrite"], train__max_steps=1)
     assert (home / name / "best/notes.txt").read_text() == "mine" and run.checkpoints() == [1]

@@ -87,6 +87,7 @@ def test_wandb_offline(project):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.in_ci("2")
 def test_a_failing_tracker_loses_no_step(project, processes):
     project.keys["trackers"] = ["tensorboard"]
     message = project.refusal(processes=processes, before=faults.at_step(3, faults.break_tracker))

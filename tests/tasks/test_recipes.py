@@ -85,6 +85,7 @@ def test_frozen_layers_and_a_rate_for_each_group(project):
 
 @pytest.mark.parametrize(("kind", "share"), [("qwen3", 0), ("mamba", 0.25)])
 @pytest.mark.slow
+@pytest.mark.in_ci("qwen3-0")
 def test_distillation(project, model_folder, kind, share):
     """The second teacher has another width than the student, and cannot be packed."""
     options = {"teacher": model_folder(kind)} | ({"cross_entropy": share} if share else {})
@@ -123,6 +124,7 @@ def margins(model, reference, tokenizer, rows):
 
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
 @pytest.mark.slow
+@pytest.mark.in_ci("llama")
 def test_dpo(project, pairs, model_folder, kind):
     project.keys |= {"model__name": model_folder(kind), "eval__group_by": ["kind"]}
     (model, tokenizer), (reference, _) = plain.load(model_folder(kind)), plain.load(model_folder(kind))

@@ -125,6 +125,7 @@ def test_grpo_equals_a_plain_loop(project, model_folder, kind, temperature, beta
 
 @pytest.mark.slow
 @pytest.mark.parametrize("temperature", [1, 0.8])
+@pytest.mark.in_ci("0.8")
 def test_on_policy_distillation_equals_a_plain_loop(project, model_folder, temperature):
     options = {"teacher": model_folder("qwen3"), "samples": 2, "max_new_tokens": 6, "temperature": temperature}
     project.keys |= {"task": "recipes.on_policy_distill.OnPolicyDistill", "task_options": options}
@@ -143,6 +144,7 @@ def test_on_policy_distillation_equals_a_plain_loop(project, model_folder, tempe
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "beta"), [(1, 0), (0.7, 0), (1.3, 0.5)])
+@pytest.mark.in_ci("1.3-0.5")
 def test_the_gradient_is_trls_on_the_same_samples(project, temperature, beta, monkeypatch):
     import trl
 

@@ -48,6 +48,7 @@ def test_seq2seq(project, model_folder, kind, beams):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "labels"), [("bert", ["no", "yes", "NA"]), ("bert", [10, 2, 0]), ("llama", "ab")])
+@pytest.mark.in_ci("bert-labels1", "llama-ab")
 def test_classification_of_pairs(project, model_folder, kind, labels):
     rows = [
         {"text": row["prompt"], "text_pair": row["completion"], "label": labels[n % len(labels)]}
@@ -164,6 +165,7 @@ def test_missing_and_unreadable_clips_are_listed_together(project, speech):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("clips", [1, 4])
+@pytest.mark.in_ci("4")
 def test_audio_and_text_rows_in_one_model(project, clips):
     """With one clip, ranks get no audio in most steps, or get it only in their first micro-batch."""
     rows = project.eval_rows

@@ -49,3 +49,9 @@ def test_there_is_one_weak_dict():
 @pytest.mark.slow
 def test_importing_changes_nothing_in_other_libraries():
     subprocess.run([sys.executable, "-c", CHANGES_ON_IMPORT], cwd=ROOT, check=True)
+
+
+@pytest.mark.slow
+def test_a_report_starts_without_the_heavy_libraries():
+    code = "import report, sys; assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
