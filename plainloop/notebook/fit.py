@@ -27,7 +27,6 @@ from plainloop.models.lora import has_adapter, without_lora_wrapper
 from plainloop.models.weights import restore
 from plainloop.notebook.held_model import name_held_model
 from plainloop.notebook.objects import name_objects
-from plainloop.reports.page import summarize, write_report
 from plainloop.reports.runs import Run
 from plainloop.reports.verdict import study_run
 from plainloop.runners.attention import has_packed_attention, use_packed_attention
@@ -117,6 +116,8 @@ def _for_python(message: str, is_held: bool) -> str:
 
 def _judge(run: Run, writes_report: bool) -> tuple[dict[str, float], str]:
     """Here the report has the caller's rows and metrics, which another process would lack."""
+    from plainloop.reports.page import summarize, write_report  # Here, so that a command never loads matplotlib.
+
     findings, page = study_run(run), run.path / "report.html"
     verdict = summarize(findings)
     if writes_report:
