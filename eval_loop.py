@@ -100,6 +100,7 @@ class Evaluator:
         accelerator, task, metrics = self.accelerator, self.task, self.metrics[data.name]
         is_main = accelerator.is_main_process
         started = time.perf_counter()
+        is_trial = isinstance(data, FewRows)
         scoreboard = Scoreboard(metrics, data.skipped if isinstance(data, FewRows) else ())
         total = None if data.source.streamed else data.summary.examples
         with (
@@ -111,7 +112,8 @@ class Evaluator:
             if hasattr(task, "before_scoring"):
                 task.before_scoring(model, data, partial(map_examples, accelerator, partial(self.run_share, model)))
 
-            for rows in windows(accelerator, task, plan_rows(data, task, metrics, generate)):
+            planned = windows(accelerator, task, plan_rows(data, task, metrics, generate))
+            for rows in self.stop.watchdog.each(planned, f"A window of '{data.name}'", (is_trial, generate)):
                 results = self.score_rows(model, rows, metrics.reductions, bar)
                 if is_main:
                     records = to_records(task, rows, results, with_bytes="bits_per_byte" in metrics.by_key)

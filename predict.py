@@ -22,6 +22,7 @@ from plainloop.chunks import chunks
 from plainloop.console import ignore_broken_pipe, progress_bar, say
 from plainloop.errors import UserError, exit_on_error
 from plainloop.gather import failing_together
+from plainloop.hardware.heartbeat import heartbeat
 from plainloop.hardware.parallel import Replicated
 from plainloop.hardware.processes import accelerator_options, configure_process
 from plainloop.hardware.signals import StopSignal
@@ -49,7 +50,8 @@ def label_file(evaluator: Evaluator, model: PreTrainedModel, questions: Question
     [done] = broadcast_object_list([done])
     with evaluator.evaluating(model), progress_bar("Predicting", questions.count, "row", initial=done) as bar:
         score_rows = partial(evaluator.score_rows, model, reductions={}, bar=bar)
-        for window in chunks(islice(questions, done, None), rows_at_once(accelerator, task)):
+        windows = chunks(islice(questions, done, None), rows_at_once(accelerator, task))
+        for window in evaluator.stop.watchdog.each(windows, "A window of rows", None):
             answers = answer(task, window, score_rows)
             with failing_together(accelerator):
                 if accelerator.is_main_process:
@@ -72,7 +74,7 @@ def predict(names: list[str], flags: list[str]) -> None:
         task = questions.load_task(config)
         output = Output(Path(files[1]).expanduser(), task, questions, loop=__name__, overwrite=overwrite)
         model, evaluator = load_evaluator(accelerator, task)
-        with closing(output), closing(evaluator):
+        with closing(output), closing(evaluator), heartbeat(accelerator):
             label_file(evaluator, model, questions, output)
     else:
         if accelerator.num_processes > 1:

@@ -27,6 +27,7 @@ from plainloop.data.sets import ExampleSet
 from plainloop.errors import exit_on_error
 from plainloop.evaluation.results import check_finite_loss
 from plainloop.evaluation.trial import try_metrics
+from plainloop.hardware.heartbeat import heartbeat
 from plainloop.hardware.parallel import Parallel, parallelize
 from plainloop.hardware.processes import accelerator_options, configure_process
 from plainloop.hardware.signals import Stopped, StopSignal
@@ -59,7 +60,7 @@ def run(accelerator: Accelerator, config: Config, given: Given, check_only: bool
     if folder.is_finished() or check_only:
         return Outcome(task)
 
-    with folder:
+    with folder, heartbeat(accelerator):
         model, stored_weights = load_model(accelerator, task)
         budgets = prepare(accelerator, task, model)  # Checks the fast paths. A recipe loads its teacher here.
         parallel = parallelize(accelerator, model, stored_weights, task.config)  # DDP or FSDP2.
@@ -105,7 +106,7 @@ def run_steps(
     with (
         evaluator.stop as stop,
         closing(load_steps(accelerator, task, train_set, progress.step, budget)) as steps,
-        checkpoints.saving_on_error(),
+        checkpoints.saving_on_error(stop),
         progress_bar("Training", total_steps, "step", initial=progress.step) as bar,
     ):
         while True:
@@ -129,6 +130,7 @@ def run_steps(
                 return 0
 
             meter.start()
+            stop.watchdog.start("A training step")  # If it hangs, this says where.
             step = next(steps)
             checkpoints.step_begins()
             if hasattr(task, "rollout"):  # The model writes this step's examples.
@@ -146,6 +148,7 @@ def run_steps(
             folder.log_step(step.number, logged | meter.read(step, result) | sample_figures, result.terms)
             bar.set_postfix(loss=f"{result.loss:.4f}", refresh=False)
             bar.update()
+            stop.watchdog.end()
 
 
 def train_step(
@@ -199,7 +202,7 @@ class Objective(nn.Module):
         scores.check(len(batch.examples), training=True)
         if sums:
             sums.add(scores, batch)
-        return scores.objective
+        return scores.objective + scores.auxiliary_sum  # A mixture of experts may add its router loss.
 
 
 def evaluate_sets(
@@ -246,7 +249,7 @@ def fit(
     """The same run, for Python and Jupyter: it takes objects, and returns the trained model. See docs/python.md."""
     config, given = begin_fit(config, train_rows, eval_rows, model, tokenizer)
     accelerator = start_processes(config)
-    with fitting(accelerator, config, given) as config:
+    with fitting(accelerator, config, given) as (config, given):
         outcome = run(accelerator, config, given, check_only=False, overwrite=overwrite)
     return end_fit(accelerator, outcome, BUILT_IN)
 

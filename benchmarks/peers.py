@@ -265,7 +265,7 @@ def transcribe(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, 
     options: Any = {"per_device_eval_batch_size": setting.batch, "predict_with_generate": True, "bf16": has_bf16()}
     arguments = tf.Seq2SeqTrainingArguments(tempfile.mkdtemp(), remove_unused_columns=False, report_to=[], **options)
     trainer = tf.Seq2SeqTrainer(model, arguments, collate, compute_metrics=wer)
-    language: Any = {"language": task.config.model.language, "task": "transcribe"} if task.multilingual else {}
+    language: Any = {"language": task.language_code, "task": "transcribe"} if task.multilingual else {}
     seen = watch_losses(trainer)
     with measured() as result:
         trainer.evaluate(examples, max_new_tokens=task.config.eval.generate.max_new_tokens, **language)  # type: ignore[arg-type]

@@ -8,12 +8,13 @@ from plainloop.record import Record
 
 
 def count_choice(record: Record, by_characters: bool = True) -> Counts | None:
-    """Whether the right choice is the likeliest. Of equally likely ones, the first is taken."""
+    """Whether the right choice is the likeliest. Equally likely ones share the point."""
     if "log_likelihoods" not in record.values:
         return None
     pairs = zip(record.values["log_likelihoods"], record.values["choices"], strict=True)
     merits = [value / len(choice) if by_characters else value for value, choice in pairs]
-    return {"sum": int(merits.index(max(merits)) == record.values["right"]), "n": 1}
+    best = max(merits)
+    return {"sum": (merits[record.values["right"]] == best) / merits.count(best), "n": 1}
 
 
 def count_accuracy(record: Record) -> Counts | None:

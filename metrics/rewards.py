@@ -3,7 +3,7 @@
 import math
 
 from plainloop.config import RunConfig
-from plainloop.errors import UserError, blame
+from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.counting import count_batched, count_what_is_there
 from plainloop.evaluation.metric import Counts, Metric
 from plainloop.record import Record
@@ -60,7 +60,7 @@ class Reward:
                     counted = together[key][index] if key in together else count_what_is_there(metric, record)[0]
                     if counted is not None:
                         counts[key], scores[key] = counted, float(metric.score(counted))
-                except Exception as error:
+                except FAILURES as error:
                     raise UserError(f"The reward '{key}' failed on {_sample(record)}: {blame(error)}") from error
                 if not math.isfinite(scores.get(key, 0)):
                     raise UserError(f"The reward '{key}' is {scores[key]} on {_sample(record)}. Give a number.")

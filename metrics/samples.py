@@ -25,12 +25,12 @@ def pass_at(k: int, is_right: Callable[[Record], float]) -> Metric:
 
 
 def majority_vote(answer_in: Callable[[str], str | None], is_right: Callable[[Record], float]) -> Metric:
-    """A sample with no answer in it has no vote. Of equally common answers, the one drawn first wins."""
+    """A sample with no answer in it has no vote. Equally common answers share the point."""
 
     def count(record: Record) -> Counts:
         voters = [(answer, sample) for sample in _each(record) if (answer := answer_in(sample.prediction))]
         votes = Counter(answer for answer, _ in voters)
-        winner = max(voters, key=lambda voter: votes[voter[0]], default=None)
-        return {"sum": int(bool(winner and is_right(winner[1]))), "n": 1}
+        winners = {answer: sample for answer, sample in reversed(voters) if votes[answer] == max(votes.values())}
+        return {"sum": sum(bool(is_right(sample)) for sample in winners.values()) / max(len(winners), 1), "n": 1}
 
     return Metric(count, ratio, needs=("text",), bounds=SHARE)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from plainloop.config import Config, Source
-from plainloop.errors import UserError
+from plainloop.errors import HelpShown, UserError
+from plainloop.privacy import masked
 from plainloop.validation import alternatives, build, describe_type, section_in, type_of_key
 from plainloop.yaml_files import Loader, read_yaml
 
@@ -42,7 +43,7 @@ def parse_arguments(arguments: list[str], base: dict[str, Any] | None = None, de
     files, flags, switches = _split(arguments)
     if switches & {"-h", "--help"}:
         print("\n".join([_USAGE, *_describe_keys(Config)]))
-        raise SystemExit(0)
+        raise HelpShown(0)
     if demo and not files and not any(key.startswith(("data.train", "data.eval", "task")) for key, _ in flags):
         files = [str(demo)]
     values: dict[str, Any] = {}
@@ -62,7 +63,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[tuple[str, str]], set[
         if argument in ("--check", "--overwrite", "--help", "-h"):
             switches.add(argument)
         elif not name.startswith("--"):
-            raise UserError(f"'{argument[:100]}' follows no key. Write --KEY VALUE, with quotes around a list.")
+            raise UserError(f"'{masked(argument)[:100]}' follows no key. Write --KEY VALUE, with quotes around a list.")
         elif (text := value if has_value else next(remaining, None)) is None:
             raise UserError(f"{name} needs a value. --help lists every key.")
         elif name == "--config":

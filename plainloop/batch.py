@@ -23,6 +23,7 @@ class Example:
     labelled: bool = True  # False: the row has no answer, and is only predicted.
     too_long: str | None = None  # Why it had to be truncated, if it was. data.too_long decides what follows.
     group: dict[str, str | None] = field(default_factory=dict)
+    answer_tokens: int = 0  # Of its longest answer, for a task that generates.
     # The loader and the loops fill in the rest.
     index: int = 0
     where: str = ""

@@ -12,6 +12,7 @@ import yaml
 
 from plainloop.errors import UserError
 from plainloop.limits import check_limits
+from plainloop.privacy import without_credentials
 from plainloop.yaml_files import Dumper
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,7 +69,7 @@ class Model:
     labels: list[str | int] | None = None
     """Class names for a new head. null: those of the model's head, or else those in the data."""
     language: str | None = None
-    """Language of the audio, for a multilingual speech model. null: the one that it was trained on here, else en."""
+    """Language of the audio, for a multilingual speech model. null: a saved model's, or else as heard."""
     lora: Lora | None = None
     """Train LoRA adapters on a frozen model. {} takes the defaults: r, alpha, dropout, target_modules, and so on."""
     source_language: str | None = None
@@ -132,7 +133,7 @@ class Data:
     bad_rows: Literal["error", "skip"] = "error"
     """What to do with rows that cannot be read. skip: leave them out, count them, and list them in bad_rows.jsonl."""
     split_seed: int | None = limited(None, at_least=0)
-    """Seeds the split of eval_fraction. Set it to compare runs that differ in `seed`. null: `seed` serves."""
+    """Seeds the split of eval_fraction, which `seed` does not move. null: 0."""
 
     @property
     def train_sources(self) -> list[Source]:
@@ -195,7 +196,7 @@ class Generate:
     always: bool = False
     """Generate even when no metric needs it."""
     max_new_tokens: int | None = limited(None, at_least=1)
-    """Most tokens to generate for a row. null: 64, or the task's own."""
+    """Most tokens to generate for a row. null: the longest answer in the data, with room to spare."""
     stop: list[str] = field(default_factory=list)
     """Strings that end the text, and are left out of it."""
     every: int | None = limited(None, at_least=1)
@@ -250,7 +251,7 @@ class Checkpoint:
     keep: int = limited(2, at_least=1)
     """Newest checkpoints to keep. The best step's checkpoint is kept too."""
     best: str | None = None
-    """The score that picks best/, such as eval_dolly_loss. null: the first set's loss."""
+    """The score that picks best/, such as eval_dolly_loss. null: the first set's main score."""
     patience: int | None = limited(None, at_least=1)
     """Stop after this many evaluations in a row without a better score."""
     dtype: Literal["bf16"] | None = None
@@ -275,7 +276,7 @@ class Config:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Autocast type. auto: the launcher's fp16 or bf16, else bf16 where the GPU has it, else fp32."""
     threads: int | None = limited(None, at_least=1, at_most=4096)
-    """CPU threads per process. null: a CPU run shares out all cores."""
+    """CPU threads per process. null: your OMP_NUM_THREADS, or else a CPU run shares out all cores."""
     trackers: list[str] = field(default_factory=list)
     """Accelerate trackers, such as tensorboard, wandb or mlflow."""
     report: bool = True
@@ -289,17 +290,15 @@ class Config:
         _check_values(self)
 
     @property
-    def split_seed(self) -> int:
-        return self.seed if self.data.split_seed is None else self.data.split_seed
-
-    @property
     def metric_names(self) -> list[str]:
         """Those of every set and group."""
         return list(chain(self.eval.metrics or [], *self.eval.metrics_for.values()))
 
     def as_dict(self) -> dict[str, Any]:
+        """As it is stored, shown and compared: without any credential."""
         values = {key.name: getattr(self, key.name) for key in fields(Config)}
-        return {name: asdict(value) if is_dataclass(type(value)) else value for name, value in values.items()}
+        plain = {name: asdict(value) if is_dataclass(type(value)) else value for name, value in values.items()}
+        return without_credentials(plain)
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""
@@ -319,6 +318,7 @@ class Given:
     tokenizer: Any = None  # Or a processor.
     objects: dict[str, Any] = field(default_factory=dict)  # Tasks, metrics and maps, as from_python.NAME.
     digests: dict[str, str] = field(default_factory=dict)  # Of each object's code, and of all that it refers to.
+    model_edits: dict[str, str] = field(default_factory=dict)  # How `model` differs from its files, weights aside.
 
 
 @dataclass(frozen=True)

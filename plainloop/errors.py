@@ -12,11 +12,29 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+from plainloop.privacy import masked
+
+FAILURES = (Exception, SystemExit)  # A program that the user's code runs may call sys.exit.
+
 NOT_FINITE = "Look at these rows, or start again with a lower train.lr (and bf16 or fp32 in place of fp16)."
 
 
 class UserError(Exception):
     """Something the user can put right. The message says where it is, why, and what to do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(masked(message))
+
+
+class HelpShown(SystemExit):
+    """The one exit that is no failure."""
+
+
+class Abandoned(BaseException):
+    """A stop signal has ended a step that would not. It is no Exception, as the code that hangs may catch those."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 def choices(wrong: str, valid: Iterable[str], most: int = 30) -> str:
@@ -33,7 +51,7 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 def brief(error: BaseException, most: int = 400) -> str:
     """A library's error message on one line."""
-    return " ".join(str(error).split())[:most] or type(error).__name__
+    return " ".join(masked(str(error)).split())[:most] or type(error).__name__
 
 
 def blame(error: BaseException) -> str:
@@ -47,8 +65,15 @@ def exit_on_error() -> Iterator[None]:
     """Show a failure once and end this process at once. The launcher then ends the other ranks."""
     try:
         yield
-    except Exception as error:
-        message = f"\nError: {error}" if isinstance(error, UserError) else traceback.format_exc()
+    except HelpShown:
+        raise
+    except Abandoned as stop:
+        try:
+            _print_once("\nStopped in the middle of a step. Run the same command to carry on.")
+        finally:
+            os._exit(128 + stop.signal)
+    except FAILURES as error:
+        message = f"\nError: {error}" if isinstance(error, UserError) else masked(traceback.format_exc())
         try:
             _print_once(message)
         finally:

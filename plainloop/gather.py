@@ -107,7 +107,9 @@ def failing_together(accelerator: Accelerator | PartialState) -> Iterator[None]:
     failure = sent = None
     try:
         yield
-    except Exception as error:
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # Also sys.exit.
         if hasattr(error, "on_every_rank"):  # From a block inside this one.
             raise
         failure = error

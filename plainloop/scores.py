@@ -51,6 +51,7 @@ class Scores:
     context: Any  # Work that `generate` can reuse, such as an encoder's output.
     log_probs: Any  # For a language model, a tensor with each target token's; else None.
     targets: Targets | None
+    auxiliary: dict[str, Tensor]  # The model's own terms for each example, which training adds to any loss.
     _objective: Tensor | None
 
     def __init__(
@@ -62,10 +63,11 @@ class Scores:
         context: Any = None,
         log_probs: Tensor | None = None,
         targets: Targets | None = None,
+        auxiliary: dict[str, Tensor] | None = None,
         _objective: Tensor | None = None,  # Passed by dataclasses.replace, which must not fix the default.
     ) -> None:
         self.loss, self.values, self.predictions, self.context = loss, values or {}, predictions, context
-        self.log_probs, self.targets = log_probs, targets
+        self.log_probs, self.targets, self.auxiliary = log_probs, targets, auxiliary or {}
         self._objective = _objective if objective is None else objective
 
     @property
@@ -76,6 +78,10 @@ class Scores:
     @objective.setter
     def objective(self, value: Tensor | None) -> None:
         self._objective = value
+
+    @property
+    def auxiliary_sum(self) -> Tensor | int:
+        return sum(term.sum() for term in self.auxiliary.values())
 
     def sum_by_example(self, per_token: Tensor) -> Tensor:
         targets = self._tokens()
@@ -123,7 +129,7 @@ class Scores:
     def terms(self) -> dict[str, Tensor]:
         """What a training step logs beside the loss, summed over the batch."""
         terms = {} if self._objective is None else {"objective": self._objective}
-        for name, value in self.values.items():
+        for name, value in (self.values | self.auxiliary).items():
             items = value if isinstance(value, list) else [value]
             if torch.is_tensor(value) or all(isinstance(item, Real) for item in items):
                 terms[name] = torch.as_tensor(value)

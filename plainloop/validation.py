@@ -12,6 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from plainloop.console import printable
 from plainloop.errors import UserError, choices
+from plainloop.privacy import without_credentials
 
 _type_hints = cache(get_type_hints)
 
@@ -106,7 +107,8 @@ def describe_type(kind: Any) -> str:
 
 def _wrong_type(kind: Any, value: Any, key: str) -> UserError:
     wanted = describe_type(kind)
-    message = f"{key} takes {wanted}, but got {printable(str(value)[:100])}."
+    shown = without_credentials({(name := key.rpartition(".")[2]): value}).get(name, "a credential")
+    message = f"{key} takes {wanted}, but got {printable(str(shown)[:100])}."
     if "list" in wanted:
         message += " Write a list as [a, b]."
     if "str" in wanted:

@@ -35,6 +35,10 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         values = yaml.load(text, Loader)
     except UnicodeError:
         raise UserError(f"{path}: the encoding is not UTF-8. Save the config as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a credential.
+        mark = error.problem_mark or error.context_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UserError(f"{path}{place}: cannot read the config: {error.problem}.") from None
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"{path}: cannot read the config: {brief(error)}") from None
     if not isinstance(root, yaml.MappingNode):

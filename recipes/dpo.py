@@ -53,13 +53,14 @@ class Preference(CausalLM):
         chosen, rejected = (self.options.beta * log_ratios).view(-1, 2).T
         margin = chosen - rejected
         scores.loss = -F.logsigmoid(margin)
-        scores.values = {"margin": margin, "preference_accuracy": margin > 0}
+        wins = (1 + margin.round(decimals=5).sign()) / 2
+        scores.values = {"margin": margin, "preference_accuracy": wins}
         return scores
 
 
 @without_text
 def preference_accuracy(record: Record) -> float:
-    """Whether the chosen answer has gained more than the rejected one. Before any training, neither has."""
+    """Whether the chosen answer has gained more than the rejected one. A tie, as before any training, counts a half."""
     return record.values["preference_accuracy"]
 
 

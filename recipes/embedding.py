@@ -42,14 +42,14 @@ class Embedding(Task):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.sentences = SentenceSettings(self.config.model, self.options.query_prompt, self.options.document_prompt)
-        own_length = self.sentences.max_length or self.tokenizer.model_max_length
-        self.max_length = self.config.model.max_length or min(own_length, self.max_length)
+        prompts = {"query": self.options.query_prompt, "document": self.options.document_prompt}
+        self.sentences = SentenceSettings(self.config, self.model_config, self.tokenizer, prompts)
+        self.max_length = self.sentences.max_length
         if self.options.corpus:
             self.other_sources["corpus"] = open_source(Source(self.options.corpus), self.config, list(self.roles))
 
     def fingerprint(self) -> list[Any]:
-        return [*super().fingerprint(), self.sentences.prompts, self.sentences.pools_prompt, self.sentences.lowers]
+        return [*super().fingerprint(), self.sentences.fingerprint()]
 
     def encode(self, fields: Fields) -> list[Example]:
         if fields.predicts:
@@ -62,9 +62,7 @@ class Embedding(Task):
         if not all(text.strip() for text in texts):
             raise UserError("a text is empty. Fill it in or remove the row.")
         kinds = ["query" if has_query else "document"] + ["document"] * (len(texts) - 1)
-        each = [
-            self.sentences.tokenize(self.tokenizer, *pair, self.max_length) for pair in zip(texts, kinds, strict=True)
-        ]
+        each = [self.sentences.tokenize(*pair) for pair in zip(texts, kinds, strict=True)]
         length, is_pair = sum(len(text["ids"]) for text in each), len(texts) > 1
         return Example({"texts": each}, length, int(is_pair), texts[1] if is_pair else None, labelled=is_pair)
 
@@ -115,7 +113,7 @@ class Embedding(Task):
                     _key(text), (text, self.tokenizer.decode(text["ids"], True) if index else example.reference)
                 )
         for written in read_column(self.other_sources.get("corpus", []), "text", self.config.data.columns):
-            text = self.sentences.tokenize(self.tokenizer, written, "document", self.max_length)
+            text = self.sentences.tokenize(written, "document")
             pool.setdefault(_key(text), (text, written))
         passages = [Example({"texts": [text]}, len(text["ids"]), 0) for text, _ in pool.values()]
         self.pool = F.normalize(run_on(lambda batch: self.embed(model, batch)[0], passages))
@@ -128,8 +126,9 @@ class Embedding(Task):
         with torch.autocast(vectors.device.type, enabled=False):  # Half precision would make ties.
             logits = self.options.scale * F.normalize(vectors) @ self.pool.T
         own = send([self.pool_indices[_key(example.inputs["texts"][1])] for example in batch.examples], logits.device)
-        loss, ranks = F.cross_entropy(logits, own, reduction="none"), (logits >= logits.gather(1, own[:, None])).sum(1)
-        return Scores(loss, values={"rank": ranks}, predictions=logits.argmax(1))
+        right = logits.gather(1, own[:, None])
+        values = {"rank": (logits >= right).sum(1), "tied": (logits == right).sum(1) - 1}
+        return Scores(F.cross_entropy(logits, own, reduction="none"), values=values, predictions=logits.argmax(1))
 
     def join_results(self, examples: list[Example], results: list[Result]) -> Result:
         [result] = results
@@ -137,7 +136,7 @@ class Embedding(Task):
 
     def save_parts(self, model: PreTrainedModel, folder: Path) -> None:
         super().save_parts(model, folder)
-        self.sentences.save(folder, self.model_config.get_text_config().hidden_size, self.max_length)
+        self.sentences.save(folder, self.model_config.get_text_config().hidden_size)
 
 
 def _key(text: dict[str, Any]) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ class GRPO(CausalLM):
     class Options:
         reward: str | list[str] | dict[str, float] = "exact_match"  # A metric; or several, maybe with weights.
         samples: int = limited(8, at_least=2, at_most=16_384)  # For each prompt.
-        max_new_tokens: int = limited(64, at_least=1)
+        max_new_tokens: int | None = limited(None, at_least=1)  # null: eval.generate.max_new_tokens.
         temperature: float = limited(1.0, above=0)
         beta: float = limited(0.0, at_least=0)  # The weight of the KL from the model that the run began with.
 
@@ -54,12 +54,13 @@ class GRPO(CausalLM):
         options = self.options
         groups = sample(self, model, examples, options.samples, options.max_new_tokens, options.temperature)
         give_rewards(groups, self.reward)
+        has_other_terms = options.beta or self.runner_for(model).router_weight
         for group in groups:
             rewards = [drawn.reward or 0.0 for drawn in group]
             mean, spread = fmean(rewards), stdev(rewards)
             for drawn, reward in zip(group, rewards, strict=True):
                 drawn.inputs["advantage"] = (reward - mean) / (spread + 1e-4) if spread else 0.0
-                drawn.is_skipped = not spread and not options.beta  # Its gradient would be 0.
+                drawn.is_skipped = not spread and not has_other_terms  # Its gradient would be 0.
         return [drawn for group in groups for drawn in group]
 
     def score(self, model: PreTrainedModel, batch: Batch) -> Scores:

@@ -32,7 +32,7 @@ class OnPolicyDistill(CausalLM):
     class Options:
         teacher: str  # A hub name or a folder, with the student's tokens.
         samples: int = limited(1, at_least=1, at_most=16_384)  # For each prompt.
-        max_new_tokens: int = limited(64, at_least=1)
+        max_new_tokens: int | None = limited(None, at_least=1)  # null: eval.generate.max_new_tokens.
         temperature: float = limited(1.0, above=0)  # Of the samples, and of both distributions.
 
     def __init__(self, config: Config) -> None:

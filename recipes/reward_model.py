@@ -67,7 +67,8 @@ class RewardModel(Task):
         rewards = self.runner_for(model).logits(batch.tensors, batch)[:, 0]
         sizes = [len(example.inputs["texts"]) for example in batch.examples]
         margin = torch.stack([own[0] - own[-1] for own in rewards.split(sizes)])
-        scores = Scores(-F.logsigmoid(margin), values={"margin": margin, "preference_accuracy": margin > 0})
+        wins = (1 + margin.float().round(decimals=5).sign()) / 2  # A tie counts a half.
+        scores = Scores(-F.logsigmoid(margin), values={"margin": margin, "preference_accuracy": wins})
         if not model.training:  # A pair's two rewards, or an answer's one.
             scores.predictions = [own.squeeze().tolist() for own in rewards.detach().cpu().split(sizes)]
         return scores

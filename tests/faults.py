@@ -18,6 +18,7 @@ from accelerate.tracking import TensorBoardTracker
 
 import train
 from plainloop.data.batching import padded_size
+from plainloop.runners.decoding import Decoder
 from plainloop.tasks.causal_lm import CausalLM
 
 
@@ -118,6 +119,17 @@ def send(number, model=None):
 
 def kill(model):
     send(signal.SIGKILL)
+
+
+def freeze(model):
+    """As a machine that loses power, it closes no connection."""
+    send(signal.SIGSTOP)
+
+
+def never_stop():
+    finish = Decoder.finish
+    Decoder._stopped = lambda *_: False
+    Decoder.finish = lambda self, ids: finish(self, [token for token in ids if token not in self.stop_ids])
 
 
 def close_pipe_and_interrupt(model=None):

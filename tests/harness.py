@@ -18,6 +18,7 @@ import tempfile
 import textwrap
 import time
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -286,3 +287,12 @@ class Project:
 
 def lines_of(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def watch_calls(module):
+    """A list that gets each call's arguments. A hook would turn the fast paths off."""
+    calls, forward = [], module.forward
+    module.forward = wraps(forward)(
+        lambda *arguments, **options: calls.append(arguments) or forward(*arguments, **options)
+    )
+    return calls

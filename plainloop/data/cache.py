@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -21,8 +21,9 @@ from plainloop.data.encoder import Encoder
 from plainloop.data.encoding import Summary, encode_rows
 from plainloop.data.fields import Fields
 from plainloop.data.media import ROLES, paths_in
-from plainloop.data.rows import RowSource
+from plainloop.data.rows import Row, RowSource
 from plainloop.hashes import digest, hash_file
+from plainloop.privacy import without_credentials
 from plainloop.validation import as_written
 
 # A row that is split into several examples is stored with the first: `piece` says how far back that is.
@@ -47,7 +48,7 @@ def _write(task: Encoder, source: RowSource, training: bool, file: Path) -> dict
         while batch := [(*stored[:2], content, *stored[2:]) for stored, content in islice(encoded, 1000)]:
             writer.write_table(pyarrow.table(list(zip(*batch, strict=True)), schema=features.arrow_schema))
         writer.finalize()
-    for media in _media_files(task, source, training):
+    for media in media_files(task, source, training):
         summary.media = digest([summary.media, hash_file(Path(media))])
     return {"summary": asdict(summary)}
 
@@ -61,7 +62,7 @@ def _store(examples: list[Example]) -> list[tuple[str, int, str, int]]:
     return [(texts[n], e.length, "" if n else json.dumps(e.row), n) for n, e in enumerate(examples)]
 
 
-def _media_files(task: Encoder, source: RowSource, training: bool) -> Iterator[str]:
+def media_files(task: Encoder, source: Iterable[Row], training: bool) -> Iterator[str]:
     """Encoding reports those that are missing."""
     for row in source if ROLES.keys() & set(task.roles) else ():
         paths = dict.fromkeys(paths_in(Fields(row, task.config.data.columns, training)))
@@ -71,9 +72,10 @@ def _media_files(task: Encoder, source: RowSource, training: bool) -> Iterator[s
 def _key(task: Encoder, source: RowSource, training: bool) -> list[Any]:
     """Everything but the code that can change an example."""
     config = task.config
-    options = [config.task, as_written(task.options), config.data.columns, config.data.too_long, config.data.bad_rows]
+    own = without_credentials(as_written(task.options))
+    options = [config.task, own, config.data.columns, config.data.too_long, config.data.bad_rows]
     media = ""
-    for path in _media_files(task, source, training):
+    for path in media_files(task, source, training):
         media = digest([media, path, os.path.getsize(path), os.path.getmtime(path)])
     rows = [source.label, source.fingerprint, source.mapped, media, training or config.eval.group_by]
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]

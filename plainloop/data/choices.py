@@ -25,7 +25,7 @@ def read_choices(fields: Fields) -> tuple[list[str], int | None]:
         return texts, marks.index(1)
     label, indices = fields.text("label").strip(), range(len(texts))
     if len(set(texts)) < len(texts):
-        fields.note("two choices are the same text. Only the first of them can be picked")
+        fields.note("two choices are the same text. They share the point if one of them is right")
     if own_labels.count(label) == 1:
         return texts, own_labels.index(label)
     if label.isdecimal() and any(own.isdecimal() for own in own_labels):

@@ -45,6 +45,7 @@ class Summary:
     used: list[str] = field(default_factory=list)  # In an evaluation set, the columns that encoding read.
     media: str = ""  # A digest of the pictures and clips that the rows name, by content. Empty for a stream.
     too_long: str = ""  # Why the first row that was too long was.
+    longest_answer: int = 0  # In tokens.
 
     def lose(self, kind: str, row: Row) -> None:
         self.lost[kind] += 1
@@ -65,6 +66,7 @@ class _Outcome:
     too_long: str | None = None
     signs: set[str] = field(default_factory=set)
     is_question: bool = False
+    longest_answer: int = 0
     used: list[str] = field(default_factory=list)
 
 
@@ -145,6 +147,7 @@ def _encode_row(task: Encoder, training: bool, store: Callable[[list[Example]], 
     outcome.examples, outcome.notes = store(examples) if store else examples, row.notes
     outcome.content = int(digest(list(map(_as_trained, examples))), 16) >> 1  # Fits a signed 64-bit column.
     outcome.is_question = any("question" in example.inputs and "others" in example.inputs for example in examples)
+    outcome.longest_answer = max((example.answer_tokens for example in examples), default=0)
     outcome.groups = [example.group for example in examples if example.group]
     outcome.counts = (
         sum(example.length for example in examples),
@@ -216,6 +219,7 @@ def _count(row: Row, outcome: _Outcome, summary: Summary) -> None:
     summary.targets += targets
     summary.prompts += prompts
     summary.unlabelled += unlabelled
+    summary.longest_answer = max(summary.longest_answer, outcome.longest_answer)
     summary.questions += outcome.is_question
     if len(summary.columns) < 1000:
         summary.columns += [column for column in row.data if column not in summary.columns]

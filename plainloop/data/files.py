@@ -23,9 +23,14 @@ def file_format(path: Path) -> str:
 
 
 def read_file(
-    path: Path, encoding: str, known_columns: list[str], header: list[str] | None = None, sheet: str | None = None
+    path: Path,
+    encoding: str,
+    known_columns: list[str],
+    header: list[str] | None = None,
+    sheet: str | None = None,
+    whole: bool = False,
 ) -> Iterator[Row]:
-    """`known_columns` are the names that mark the header of a table."""
+    """`known_columns` are the names that mark the header of a table. `read_table` explains `whole`."""
     kind = file_format(path)
     if kind not in FORMATS:
         raise UserError(
@@ -39,11 +44,11 @@ def read_file(
         if kind == ".parquet":
             yield from read_parquet(path)
         elif kind == ".xlsx":
-            yield from read_table(str(path), sheet_lines(path, sheet), known_columns, ",", header)
+            yield from read_table(str(path), sheet_lines(path, sheet), known_columns, ",", header, whole=whole)
         elif kind in (".csv", ".tsv"):
             delimiter = "," if kind == ".csv" else "\t"
             plain = kind == ".tsv" and has_plain_quotes(_lines(path, encoding))
-            yield from read_table(str(path), _lines(path, encoding), known_columns, delimiter, header, plain)
+            yield from read_table(str(path), _lines(path, encoding), known_columns, delimiter, header, plain, whole)
         elif kind == ".conll":
             yield from read_conll(str(path), _lines(path, encoding), header)
         elif kind == ".json" or (kind != ".txt" and _is_one_document(path, encoding)):

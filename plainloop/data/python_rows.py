@@ -55,11 +55,11 @@ def open_python_rows(label: str, rows: PythonRows) -> RowSource:
         for row in read():
             fingerprint = digest([fingerprint, row.hash, row.class_names])
     else:
-        fingerprint = digest([row.hash for row in islice(read(), 100)])
+        fingerprint = digest([row.hash for row in islice(read(), 100)])  # storage/streams.py has the rest.
     notes: list[str] = []
     if not is_stored and isinstance(rows, Sized):
         notes.append(
-            f"train() streams the rows of '{label}': they are shuffled only through a buffer, and known by the first "
-            "100. fit() takes them as a whole set, with epochs"
+            f"train() streams the rows of '{label}': they are shuffled only through a buffer. "
+            "fit() takes them as a whole set, with epochs"
         )
     return RowSource(label, read, fingerprint, streamed=not is_stored, notes=notes, is_from_python=True)

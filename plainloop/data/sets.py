@@ -4,19 +4,21 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plainloop.batch import Example
-from plainloop.data.cache import open_cache
+from plainloop.data.cache import media_files, open_cache
 from plainloop.data.encoder import Encoder, known_columns
 from plainloop.data.encoding import Summary, encode_rows
 from plainloop.data.mixes import interleave, mixed_order, times_seen
 from plainloop.data.python_rows import PythonRows
-from plainloop.data.rows import RowSource
+from plainloop.data.rows import Row, RowSource
 from plainloop.data.sources import open_sources
 from plainloop.errors import UserError
+from plainloop.hashes import digest, hash_file
 
 STREAM_PREVIEW = 1000  # Examples of a stream that are checked before the run.
 
@@ -60,6 +62,7 @@ class StreamedSet:
     def __init__(self, name: str, task: Encoder, source: RowSource, training: bool) -> None:
         self.name, self.source, self.task, self.training = name, source, task, training
         self.summary = Summary()
+        self.read = (0, "")  # The most rows that a pass has made examples of, and their digest. The end counts as one.
         preview = list(islice(encode_rows(task, source, training, self.summary), STREAM_PREVIEW))
         self.preview = [example for example, _ in preview]
         self.lengths = np.array([example.length for example in self.preview])
@@ -75,12 +78,32 @@ class StreamedSet:
         return iter(self)
 
     def __iter__(self) -> Iterator[Example]:
-        summary = Summary()
-        for example, _ in encode_rows(self.task, self.source, self.training, summary):
+        summary, read = Summary(), self.read
+
+        def rows() -> Iterator[Row]:
+            nonlocal read
+            for row, read in self._digests():  # noqa: B007
+                if row:
+                    yield row
+
+        for example, _ in encode_rows(self.task, replace(self.source, read=rows), self.training, summary):
+            self.read = max(self.read, read)
             if summary.rows >= self.summary.rows:  # Keep the pass that has seen the most.
                 self.summary = summary
             example.source = self.source.name_in_mix
             yield example
+        self.read = max(self.read, read)
+
+    def starts_with(self, count: int, so_far: str) -> bool:
+        return not count or any(read == (count, so_far) for _, read in islice(self._digests(), count))
+
+    def _digests(self) -> Iterator[tuple[Row | None, tuple[int, str]]]:
+        """Each row, and None for the end, with a digest of all so far."""
+        so_far = ""
+        for count, row in enumerate(chain(self.source.read(), [None]), 1):
+            media = [hash_file(Path(file)) for file in media_files(self.task, [row] if row else [], self.training)]
+            so_far = digest([so_far, row and row.hash, media])
+            yield row, (count, so_far)
 
 
 class StoredMix(StoredSet):
@@ -162,6 +185,7 @@ def load_sets(
     eval_sets = {name: load(name, source, training=False) for name, source in evals.items()}
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
+    task.fit_answers(max((data.summary.longest_answer for data in [*parts, *eval_sets.values()]), default=0))
     if train is None:
         return None, eval_sets
     if not train.parts:

@@ -10,7 +10,7 @@ from plainloop.chunks import chunks
 from plainloop.config import Given, Source
 from plainloop.data.fields import named_classes
 from plainloop.data.rows import Row, make_row
-from plainloop.errors import UserError, blame
+from plainloop.errors import FAILURES, UserError, blame
 from plainloop.imports import import_named
 
 _ROWS_A_SEED = 32  # Seeding takes longer than most functions do for a row.
@@ -59,7 +59,7 @@ def _mapped(function: RowMap, row: Row) -> list[Row]:
             {key: value for key, value in data.items() if value is not None or key not in row.class_names}
         )
         results = [] if result is None else [result] if isinstance(result, dict | str) else list(result)
-    except Exception as error:
+    except FAILURES as error:
         return [Row(row.where, {}, f"the map function failed: {blame(error)}")]
     rows = []
     for number, value in enumerate(results, 1):

@@ -42,7 +42,7 @@ def open_sources(config: RunConfig, known_columns: list[str]) -> tuple[RowSource
         else:
             sets[name] = open_source(data.eval_sources[name], config, known_columns)
     for source in [*parts, *sets.values()]:
-        _check_map(source, is_evaluated=bool(data.eval_fraction) or source not in parts)
+        _check_map(source)
     if data.eval_fraction:
         if not parts or "heldout" in sets:
             raise UserError("data.eval_fraction needs data.train, and no other evaluation set named 'heldout'.")
@@ -59,11 +59,11 @@ def open_sources(config: RunConfig, known_columns: list[str]) -> tuple[RowSource
 
 
 def _hold_out(parts: list[RowSource], config: RunConfig) -> tuple[list[RowSource], RowSource]:
-    fraction = config.data.eval_fraction
-    sides = split_sources(parts, fraction, config.split_seed)
+    fraction, seed = config.data.eval_fraction, config.data.split_seed or 0
+    sides = split_sources(parts, fraction, seed)
     stored = config.earlier_run.get("data", {}).get("data.eval.heldout")
     if len(parts) > 1 and stored:  # Some stored runs split each source by itself.
-        apart = [split_sources([part], fraction, config.split_seed)[0] for part in parts]
+        apart = [split_sources([part], fraction, seed)[0] for part in parts]
         then, now = (mix([held for _, held in split]).fingerprint for split in (apart, sides))
         if stored == then != now:
             say("Note: this run keeps the split that it began with, in which copies of a row lie on both sides.")
@@ -75,15 +75,12 @@ def _hold_out(parts: list[RowSource], config: RunConfig) -> tuple[list[RowSource
     return [train for train, _ in sides], held
 
 
-def _check_map(source: RowSource, is_evaluated: bool) -> None:
+def _check_map(source: RowSource) -> None:
     if source.map and source.streamed and not repeats(source.read):
-        message = (
+        raise UserError(
             f"{source.map} gives other rows of {source.label} in each pass. It keeps state or has a random generator "
             "of its own, and a stream is read more than once. Turn data.streaming off: it then runs once."
         )
-        if is_evaluated:
-            raise UserError(message)
-        say(f"Note: {message}")
 
 
 def open_source(source: Source, config: RunConfig, known_columns: list[str], usual_split: str = "") -> RowSource:
@@ -119,7 +116,7 @@ def open_source(source: Source, config: RunConfig, known_columns: list[str], usu
     return replace(shaped, read=replay, mapped=mapped)
 
 
-def _from_files(source: Source, path: Path, config: Config, known_columns: list[str]) -> RowSource:
+def _from_files(source: Source, path: Path, config: RunConfig, known_columns: list[str]) -> RowSource:
     if source.split or (source.name and file_format(path) != ".xlsx"):
         raise UserError(f"{source.path}: name and split are for hub and saved data sets. Remove them for a file.")
     files, encoding = _find_files(path), source.encoding or config.data.encoding
@@ -127,7 +124,7 @@ def _from_files(source: Source, path: Path, config: Config, known_columns: list[
     def read() -> Iterator[Row]:
         for file in files:
             folder = str(file.absolute().parent)
-            for row in read_file(file, encoding, known_columns, source.header, source.name):
+            for row in read_file(file, encoding, known_columns, source.header, source.name, config.predicts):
                 row.folder = folder
                 yield row
 

@@ -35,7 +35,9 @@ def read_table(
     usual_delimiter: str,
     header: list[str] | None = None,
     plain_quotes: bool = False,
+    whole: bool = False,
 ) -> Iterator[Row]:
+    """With `whole`, for a file that is to be written again, unnamed columns and rows of only "" are kept too."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     top, known = list(islice(lines, HEADER_SEARCH_LINES)), {simplify(column) for column in header or known_columns}
     if not "".join(top).strip():
@@ -63,8 +65,11 @@ def read_table(
             twice = max(names, key=names.count)
             raise UserError(f"{name}, line {line}: the column '{twice}' appears twice. Rename one. {advice}".strip())
         line = start + reader.line_num + 1
+        if whole:
+            named = max((position for position, cell in enumerate(header) if cell), default=0)
+            header[:named] = [cell or f"Unnamed: {position}" for position, cell in enumerate(header[:named])]
         for cells in reader:
-            if "".join(cells).strip():
+            if "".join(cells).strip() or (whole and cells == [""]):
                 unpadded = [cell.rstrip(" ") for cell in cells] if aligned else cells
                 row = _to_row(f"{name}, line {line}", header, unpadded, delimiter)
                 row.from_table = True

@@ -3,7 +3,7 @@
 from typing import Any
 
 from plainloop.chunks import chunks
-from plainloop.errors import UserError, blame
+from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
 from plainloop.evaluation.metric import Counts, Metric
 from plainloop.record import Record
@@ -34,7 +34,7 @@ def count_what_is_there(metric: Metric, record: Record) -> tuple[Counts | None, 
     incomplete = _IncompleteRecord(record, lacking)
     try:
         counts = metric.count(incomplete)
-    except Exception:
+    except FAILURES:
         if not incomplete.missed:
             raise
     return None if incomplete.missed else counts, incomplete.missed
@@ -63,7 +63,7 @@ def count_batched(key: str, metric: Metric, records: list[Record]) -> list[Count
         return []
     try:
         counts = metric.count_many(records)
-    except Exception as error:
+    except FAILURES as error:
         if len(records) == 1:
             raise UserError(f"The metric '{key}' failed on {records[0].where}: {blame(error)}") from error
         count_batched(key, metric, records[: len(records) // 2])
@@ -88,7 +88,7 @@ def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: lis
         for record, own in rows:
             try:
                 found.append(metric.combine(own) if metric.combine else count_row(metric, record, metrics.has_prompts))
-            except Exception as error:
+            except FAILURES as error:
                 raise UserError(f"The metric '{key}' failed on {record.where}: {blame(error)}") from error
     for (_, own), counted in zip(rows, found, strict=True):
         if counted is not None:

@@ -77,3 +77,8 @@ def add_counts(sums: Counts, counts: Counts) -> None:
             sums.setdefault(key, []).extend(value)
         else:
             sums[key] = sums.get(key, 0) + value
+
+
+def judges_output(key: str, metric: Metric) -> bool:
+    """As against a score on the tokens of the row's own answer."""
+    return key not in ("loss", "cut_off") and metric.needs != ("tokens",)

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from plainloop.batch import Batch
+from plainloop.batch import Batch, Example
 from plainloop.data.fields import find_value
 from plainloop.errors import UserError
 from plainloop.evaluation.plan import EncodedRow
@@ -63,7 +63,14 @@ def _both_ends(text: str) -> str:
 
 def _target_bytes(task: Task, row: EncodedRow) -> int:
     """The pieces are joined first, as a character may lie across two."""
-    if not hasattr(task, "target_ids"):
-        raise UserError(f"bits_per_byte needs the targets' tokens, so {type(task).__name__} must define target_ids.")
-    ids = [token for example in row for token in task.target_ids(example)]
+    ids = [token for example in row for token in _target_ids(example)]
     return len(task.tokenizer.decode(ids, skip_special_tokens=True).encode())
+
+
+def _target_ids(example: Example) -> list[int]:
+    inputs = example.inputs
+    if "decoder_ids" in inputs:
+        return inputs["decoder_ids"][len(inputs["decoder_ids"]) - example.targets :]
+    if "spans" in inputs:
+        return [token for start, end in inputs["spans"] for token in inputs["input_ids"][start:end]]
+    raise UserError("bits_per_byte is for a language model that predicts each next token. Remove it.")

@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any
 
 from plainloop.data.fields import check_group_count
-from plainloop.errors import UserError, blame
+from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
 from plainloop.evaluation.counting import count_rows
 from plainloop.evaluation.metric import Counts, add_counts
@@ -90,7 +90,7 @@ class Scoreboard:
     def _score(self, key: str, sums: Counts, group_key: GroupKey) -> float:
         try:
             return float(self.metrics.by_key[key].score(sums))
-        except Exception as error:
+        except FAILURES as error:
             rows = f"'{self.metrics.set_name}'"
             if group_key:
                 rows += f" where {group_key[0]}={group_key[1]}"

@@ -22,6 +22,13 @@ _ATTENTION_KERNELS = [
 @contextmanager
 def evaluation_mode(accelerator: Accelerator, model: nn.Module, config: Config) -> Iterator[None]:
     """On the way out, the mode of each part of the model and every random generator are as they were."""
+    with without_gradients(accelerator, model, config), in_evaluation_mode(model):
+        yield
+
+
+@contextmanager
+def without_gradients(accelerator: Accelerator, model: nn.Module, config: Config) -> Iterator[None]:
+    """The same, but each part of the model stays in its mode."""
     device = accelerator.device
     # Generation changes shape at every token, which would compile again and again.
     stance = "force_eager" if config.train.compile else "default"
@@ -33,6 +40,5 @@ def evaluation_mode(accelerator: Accelerator, model: nn.Module, config: Config) 
         casting_experts_once(model),
         torch.compiler.set_stance(stance),
         sdpa_kernel(_ATTENTION_KERNELS),
-        in_evaluation_mode(model),
     ):
         yield

@@ -24,7 +24,7 @@ def accelerator_options(precision: str) -> dict[str, Any]:
     on_cpu = not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     # Accumulation is the loop's business: a launcher's setting would divide the loss a second time.
     os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
-    # Ranks wait while one saves or runs a slow metric. One that dies is noticed by the launcher, not by a timeout.
+    # Ranks wait while one saves or runs a slow metric. One that dies is noticed by its heartbeat.
     patient = InitProcessGroupKwargs(backend=None, timeout=timedelta(days=1))
     # A rank's gradient is multiplied by the number of ranks before it is averaged. With fp16's loss scale divided by
     # that, the same steps overflow on any number.
@@ -58,12 +58,24 @@ def configure_process(accelerator: Accelerator, config: Config) -> None:
     on_cpu = accelerator.device.type == "cpu"
     if config.threads or on_cpu:  # The launcher would allow one thread.
         cores = min(psutil.cpu_count(logical=False) or 1, len(_allowed_cpus()))
-        torch.set_num_threads(config.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        torch.set_num_threads(
+            config.threads or _threads_asked_for() or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        )
     if on_cpu:
         keep_large_tensors_off_the_heap()
     if on_cpu and config.fast_cpu_matmul and use_fastest_cpu_matmul():
         say("This process multiplies with oneDNN where that is faster. fast_cpu_matmul: false turns it off.")
     torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each shape, and every batch has a new one.
+
+
+def _threads_asked_for() -> int:
+    """The user's OMP_NUM_THREADS. A launcher sets that to 1 by itself, so under one, its own environment counts."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+    if is_launched and asked == "1":
+        asked = psutil.Process(os.getppid()).environ().get("OMP_NUM_THREADS", "")
+    first = asked.partition(",")[0].strip()
+    return int(first) if first.isdecimal() else 0
 
 
 def _allowed_cpus() -> set[int]:
@@ -77,6 +89,11 @@ def _mixed_precision(precision: str, on_cpu: bool) -> str:
         precision = launcher if launcher != "no" else "bf16" if has_bf16 else "fp32"
     if precision == "fp16" and on_cpu:
         raise UserError("precision: fp16 needs a GPU. On a CPU use fp32 or bf16.")
-    if precision == "bf16" and not on_cpu and torch.cuda.is_available() and not torch.cuda.is_bf16_supported():
+    if (
+        precision == "bf16"
+        and not on_cpu
+        and torch.cuda.is_available()
+        and not torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
         raise UserError("precision: this GPU has no bf16. Use fp16 or fp32.")
     return "no" if precision == "fp32" else precision

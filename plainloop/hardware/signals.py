@@ -1,12 +1,13 @@
-"""Stop on request: at the next step boundary in training, and at once in an evaluation."""
+"""Stop on request: at once in an evaluation, and in training after the step at hand, unless that hangs."""
 
-import select
 import signal
 import socket
 import threading
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -15,8 +16,12 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
 from plainloop.data.workers import STOP_SIGNALS
+from plainloop.errors import Abandoned
+from plainloop.hardware.forks import restoring_in_children
+from plainloop.hardware.watchdog import Watchdog
 
 T = TypeVar("T")
+SECONDS_TO_ANSWER = 10
 
 
 class Stopped(Exception):
@@ -33,22 +38,33 @@ class StopSignal:
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator, self.number = accelerator, 0
         self.may_interrupt = False
+        self.has_abandoned = False
+        self.watchdog = Watchdog()
 
     def __enter__(self) -> "StopSignal":
         under_nohup = [n for n in STOP_SIGNALS if n.name == "SIGHUP" and signal.getsignal(n) == signal.SIG_IGN]
         self.previous = {n: signal.signal(n, self._note) for n in STOP_SIGNALS if n not in under_nohup}
+        self.for_children = ExitStack()
+        self.for_children.enter_context(restoring_in_children(self.previous))
         # Python runs no handler while a rank waits for the others, but it does write the signal to this socket.
         self.heard, self.told = socket.socketpair()
         self.told.setblocking(False)
         self.earlier_socket = signal.set_wakeup_fd(self.told.fileno(), warn_on_full_buffer=False)
-        self.relay = threading.Thread(target=self._relay, args=broadcast_object_list([uuid.uuid4().hex]), daemon=True)
-        self.relay.start()
+        self.has_left = threading.Event()
+        relay = partial(self._relay, *broadcast_object_list([uuid.uuid4().hex]))
+        self.threads = [threading.Thread(target=function, daemon=True) for function in (self._listen, relay)]
+        for thread in self.threads:
+            thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.watchdog.end()
+        self.for_children.close()
         signal.set_wakeup_fd(self.earlier_socket)
         self.told.shutdown(socket.SHUT_WR)
-        self.relay.join(1)
+        self.has_left.set()
+        for thread in self.threads:
+            thread.join(1)
         for end in (self.told, self.heard):
             end.close()
         for number, handler in self.previous.items():
@@ -59,20 +75,45 @@ class StopSignal:
         if self.may_interrupt:
             self.may_interrupt = False
             raise _Interrupt
+        if self.watchdog.is_overdue and not self.has_abandoned and not _waits_for_other_ranks(frame):
+            self.has_abandoned = True
+            raise Abandoned(self.number)
+
+    def _listen(self) -> None:
+        with suppress(OSError):
+            while heard := self.heard.recv(1):
+                if heard[0] in self.previous:
+                    self.number = self.number or heard[0]
 
     def _relay(self, key: str) -> None:
         """Ranks do not talk while they evaluate, so a signal is passed on through the store that they met at."""
         with suppress(RuntimeError, OSError, ValueError):  # The store goes when another rank does.
-            while self.accelerator.num_processes > 1:
+            while self.accelerator.num_processes > 1 and not self.has_left.wait(0.2):
                 store = torch.distributed.distributed_c10d._get_default_store()
-                if select.select([self.heard], [], [], 0.2)[0]:
-                    if not (heard := self.heard.recv(1)):
-                        return None
-                    if heard[0] in self.previous:
-                        return store.set(key, str(heard[0]))
+                if self.number:
+                    return store.set(key, str(self.number))
                 if store.check([key]):
                     self.number = int(store.get(key))
-                    return signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                    return _signal_main_thread()
+
+    @contextmanager
+    def insisting(self, last_resort: Callable[[], None]) -> Iterator[None]:
+        """A signal ends overdue work with Abandoned. Where that cannot be raised, a thread calls `last_resort`."""
+        left = threading.Event()
+
+        def insist() -> None:
+            while not left.wait(0.2):
+                if self.number and self.watchdog.is_overdue:
+                    _signal_main_thread()
+                    if not left.wait(SECONDS_TO_ANSWER) and self.watchdog.is_overdue:
+                        last_resort()
+
+        threading.Thread(target=insist, daemon=True).start()
+        try:
+            yield
+        finally:
+            self.watchdog.end()
+            left.set()
 
     def received(self) -> int:
         """The signal's number, or 0. Every rank must call this, and all get the same answer."""
@@ -92,3 +133,12 @@ class StopSignal:
                 self.may_interrupt = False
         except _Interrupt:
             raise Stopped from None
+
+
+def _signal_main_thread() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _waits_for_other_ranks(frame: FrameType | None) -> bool:
+    """Such a rank must finish its exchange, as that is how it learns that another has given up."""
+    return frame is not None and Path(frame.f_code.co_filename).is_relative_to(Path(torch.distributed.__file__).parent)

@@ -33,9 +33,11 @@ def build_model(
 
     def load(dtype: torch.dtype | str) -> PreTrainedModel:
         if config.given.model is None:
-            model = load_weights(auto_class, options, lora_task, **arguments | {"dtype": dtype})
+            model = load_weights(auto_class, options, lora_task, **arguments | {"dtype": dtype}).train()
         else:
             model = adopt(config.given.model, auto_class, arguments | {"dtype": dtype})
+            if not model.training:  # As from_pretrained leaves it. Otherwise, its parts keep their modes.
+                model.train()
         if options.add_tokens:
             grow_embeddings(model, vocabulary_size)
         return model

@@ -40,6 +40,8 @@ def adopt(model: PreTrainedModel, auto_class: Any, arguments: dict[str, Any]) ->
         raise UserError(f"The model's head has {model.config.num_labels} classes, and the data has {classes}.")
     for key in arguments.keys() - set(_FOR_LOADING):
         setattr(model.config, key, arguments[key])
+    if getattr(model, "use_kernels", False):  # from_pretrained turns the hub's kernels on by itself, on a GPU.
+        model.use_kernels = False
     model.config.dtype = dtype = arguments["dtype"]
     for parameter in model.parameters():  # Buffers, such as rotary frequencies, keep their precision.
         if parameter.is_floating_point():

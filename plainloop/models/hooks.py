@@ -14,9 +14,9 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
-def has_a_users_hook(model: nn.Module) -> bool:
-    every = (hook for module in model.modules() for hooks in hooks_of(module) for hook in hooks.values())
-    return any(not is_defined_in(hook, PACKAGE, *_library_folders()) for hook in every)
+def users_hooks(model: nn.Module, among: list[nn.Module] | None = None) -> list[Any]:
+    every = (hook for module in among or model.modules() for hooks in hooks_of(module) for hook in hooks.values())
+    return [hook for hook in every if not is_defined_in(hook, PACKAGE, *_library_folders())]
 
 
 def remove_our_hooks(model: nn.Module) -> None:

@@ -38,6 +38,8 @@ _PART_FILES = {
     "AutoImageProcessor": ["preprocessor_config.json", "processor_config.json"],
     "AutoProcessor": ["preprocessor_config.json", "processor_config.json"],
 }
+# Else transformers fetches code from the hub: on a GPU by default, and anywhere if a folder's config names some.
+NO_HUB_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
 # These say how the weights are loaded and run, or name the labels, which the task takes from the stored config.
 _NOT_SETTINGS = (
     *("dtype", "torch_dtype", "quantization_config", "attn_implementation", "experts_implementation", "use_kernels"),
@@ -68,8 +70,17 @@ def _with_settings(part: Any, auto_class: Any, arguments: dict[str, Any]) -> Any
 
 def load_model_config(options: Model) -> PreTrainedConfig:
     """The config that the model will have: with model.kwargs, such as a longer context, applied."""
+    if isinstance(options.kwargs.get("token"), str):
+        raise UserError(
+            "model.kwargs holds a token, which would reach only some downloads. Remove it, and set the environment "
+            "variable HF_TOKEN, or run `hf auth login`."
+        )
     settings = {key: value for key, value in options.kwargs.items() if key not in (*HUB_ARGUMENTS, *_NOT_SETTINGS)}
-    return load_part(AutoConfig, options, **copy.deepcopy(settings))
+    config = load_part(AutoConfig, options, **copy.deepcopy(settings))
+    config._attn_implementation = config._experts_implementation = (
+        None  # Even a model with no weights would fetch them.
+    )
+    return config
 
 
 def _from_pretrained(auto_class: Any, options: Model, **arguments: Any) -> Any:
@@ -120,10 +131,11 @@ def position_limit(model_config: Any, tokenizer: Tokenizer) -> int:
 def load_weights(auto_class: Any, options: Model, task_type: str | None = None, **arguments: Any) -> Any:
     """The model that `options` names, with its adapter if it is one."""
     described, base = described_by(options), base_of(options)
-    arguments.setdefault("use_kernels", False)  # Else, on a GPU, transformers fetches code from the hub to run it with.
+    arguments = NO_HUB_KERNELS | arguments
     if base and (file := find_file(described, BASE_CONFIG) or find_file(described, "config.json")):
+        kernels = {key: arguments[key] for key in NO_HUB_KERNELS}
         config, arguments = AutoConfig.from_pretrained(file, return_unused_kwargs=True, **arguments)
-        arguments = arguments | {"config": config, "dtype": config.dtype, "ignore_mismatched_sizes": True}
+        arguments = arguments | kernels | {"config": config, "dtype": config.dtype, "ignore_mismatched_sizes": True}
     if base:
         arguments = {key: value for key, value in arguments.items() if key not in ("revision", "subfolder")}
     arguments |= quantizing(options, arguments.get("dtype"))

@@ -162,8 +162,9 @@ def load_adapter(model: PreTrainedModel, options: Model, task_type: str | None) 
         and (base := base_of(options))
         and file.read_text() != json.dumps(hash_weights(base))
     ):
-        say(
-            f"Note: '{base.name}' has changed since the adapter '{options.name}' was trained on it. Scores will differ."
+        raise UserError(
+            f"'{base.name}' has changed since the adapter '{options.name}' was trained on it. Put that model back. "
+            f"To use the adapter on the new weights, delete its {BASE_HASHES}."
         )
     versions = {parameter: parameter._version for parameter in model.parameters()}
     random = {parameter: name for name, parameter in model.named_parameters() if is_new(parameter)}

@@ -123,6 +123,15 @@ def hash_weights(options: Model) -> list[str | None]:
     return [hash_model_file(model, name) for model, name in weight_files(options) if not name.endswith(".json")]
 
 
+def hash_settings(options: Model) -> list[str]:
+    """Of the files that say how a model which has been loaded is used: its configs, its tokenizer and its template."""
+    models = [described_by(options), *(model for model, _ in weight_files(options))]
+    anchors = [find_file(model, name) for model in models for name in ("config.json", "adapter_config.json")]
+    folders = dict.fromkeys(file.parent for file in anchors if file)
+    patterns = ("*config*.json", "*.jinja", "modules.json", "[0-9]_*/config.json")
+    return [hash_file(file) for folder in folders for pattern in patterns for file in sorted(folder.glob(pattern))]
+
+
 def hash_model_file(options: Model, name: str) -> str | None:
     file = find_file(options, name)
     return _hash_once(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) if file else None

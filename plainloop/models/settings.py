@@ -10,7 +10,8 @@ from typing import Any
 from plainloop.config import Config, Model, RunConfig, Source, updated
 from plainloop.console import printable, say
 from plainloop.errors import UserError, brief
-from plainloop.models.origins import described_by, find_again, find_file, hash_weights
+from plainloop.models.origins import described_by, find_file
+from plainloop.privacy import without_credentials, without_folders
 
 FILE = "plainloop_config.json"
 _OF_THE_RUN = ("always", "every", "max_rows")
@@ -20,14 +21,16 @@ def save_settings(
     config: Config, options: dict[str, Any], file_options: list[str], reference: dict[str, Any] | None, folder: Path
 ) -> None:
     """`options` are the task's. Those in `file_options` name files of the run, and are left out."""
+    own = {key: value for key, value in options.items() if key not in file_options}
     first = next(iter([*config.data.eval_sources.values(), *config.data.train_sources]), Source(""))
     settings = {
         "task": config.task,
-        "task_options": {key: value for key, value in options.items() if key not in file_options},
+        "task_options": without_folders(own),
         "file_options": file_options,
         "columns": config.data.columns | first.columns,
         "map": first.map,
         "generate": {key: value for key, value in vars(config.eval.generate).items() if key not in _OF_THE_RUN},
+        "fits_answers": True,  # Without this, a max_new_tokens of 64 was only a default.
         "seed": config.seed,
         "chat_template_kwargs": config.model.chat_template_kwargs,
         "language": config.model.language,
@@ -35,16 +38,19 @@ def save_settings(
         "too_long": config.data.too_long,
         "reference": reference,
     }
-    (folder / FILE).write_text(json.dumps(settings, indent=2, default=str), encoding="utf-8")
+    (folder / FILE).write_text(json.dumps(without_credentials(settings), indent=2, default=str), encoding="utf-8")
 
 
 def read_settings(options: Model) -> dict[str, Any]:
     if not (file := find_file(described_by(options), FILE)):
         return {}
     try:
-        return dict(json.loads(file.read_text(encoding="utf-8")))
+        saved = without_credentials(dict(json.loads(file.read_text(encoding="utf-8"))))
     except (ValueError, TypeError) as error:
         raise UserError(f"{file} is damaged ({brief(error)}). Restore it, or delete it.") from None
+    if not saved.get("fits_answers") and saved.get("generate", {}).get("max_new_tokens") == 64:
+        del saved["generate"]["max_new_tokens"]
+    return saved
 
 
 def with_saved_settings(config: RunConfig) -> RunConfig:
@@ -52,7 +58,7 @@ def with_saved_settings(config: RunConfig) -> RunConfig:
     model, saved = config.model, read_settings(config.model)
     changes = {
         "model.chat_template_kwargs": saved.get("chat_template_kwargs", {}) | model.chat_template_kwargs,
-        "model.language": model.language or saved.get("language") or "en",
+        "model.language": model.language or saved.get("language"),
     }
     # A length limit suits its data. So new training sets its own, and so does a typed conversation.
     is_typed = config.predicts and not config.data.eval
@@ -61,7 +67,9 @@ def with_saved_settings(config: RunConfig) -> RunConfig:
         changes["data.too_long"] = config.data.too_long or saved.get("too_long")
     resolved = updated(config, changes)
 
-    before = config.flat() | {"model.language": model.language or "en"}
+    before = config.flat()
+    if changes["model.language"] == "en":  # Not worth a word, as older folders have it for text models too.
+        before["model.language"] = "en"
     if taken := [f"{key}: {value}" for key, value in resolved.flat().items() if value != before.get(key)]:
         say(printable(f"As in the run that saved '{model.name}': {', '.join(taken)}."))
     if not config.trains and not config.predicts:
@@ -71,39 +79,11 @@ def with_saved_settings(config: RunConfig) -> RunConfig:
 
 def _note_other_task(config: Config, saved: dict[str, Any]) -> None:
     """A recipe's scores depend on its options, which an evaluation takes from its own config."""
-    wanted = saved.get("task_options", {}).items()
-    differing = {key: value for key, value in wanted if config.task_options.get(key) != value and key != "reference"}
+    wanted, own = without_folders([saved.get("task_options", {}), config.as_dict()["task_options"]])
+    differing = {key: value for key, value in wanted.items() if own.get(key) != value and key != "reference"}
     differing |= {key: "its file" for key in saved.get("file_options", []) if not config.task_options.get(key)}
     if differing:
         say(
             printable(f"Note: '{config.model.name}' was trained as {saved['task']}, with the options {differing}. ")
             + "This run lacks them. For the logged scores, use its config.yaml as --config, with --data.train null."
         )
-
-
-def describe_reference(options: Model, seed: int) -> dict[str, Any]:
-    """How to load a model again as it is now."""
-    is_local = Path(options.name).is_dir()
-    return {
-        "name": str(Path(options.name).absolute()) if is_local else options.name,
-        "hashes": hash_weights(options) if is_local else None,
-        "kwargs": {key: value for key, value in options.kwargs.items() if key not in ("token", "cache_dir")},
-        "add_tokens": options.add_tokens,
-        "quantize": options.quantize,
-        "seed": seed,
-    }
-
-
-def recorded_reference(options: Model, model_config: Any) -> tuple[Model, int] | None:
-    """The reference that a saved model names, and the seed that it was loaded under."""
-    if not (stored := read_settings(options).get("reference")):
-        return None
-    plain = {"revision", "subfolder", *model_config.to_diff_dict(), *model_config.attribute_map}
-    kwargs = {key: value for key, value in stored["kwargs"].items() if key in plain and not key.startswith("_")}
-    kwargs |= {key: value for key, value in options.kwargs.items() if key not in ("revision", "subfolder")}
-    reference = Model(stored["name"], kwargs=kwargs, add_tokens=stored["add_tokens"], quantize=stored["quantize"])
-    if stored["hashes"]:
-        reference = find_again(reference, stored["hashes"], options)
-        if hash_weights(reference) != stored["hashes"]:
-            say(f"Note: the reference '{reference.name}' has changed since '{options.name}' was saved.")
-    return reference, stored["seed"]

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from plainloop.config import Config, Given, updated
 from plainloop.data.python_rows import as_stored
 from plainloop.data.sets import load_sets
-from plainloop.errors import UserError
+from plainloop.errors import Abandoned, UserError
 from plainloop.evaluation.catalog import Catalog
 from plainloop.evaluation.results import flat_name
 from plainloop.gather import failing_together
@@ -67,13 +67,15 @@ def begin_fit(
 
 
 @contextmanager
-def fitting(accelerator: Accelerator, config: Config, given: Given) -> Iterator[Config]:
-    """Around the run. Yields the config with a held model's name, and words errors for a caller in Python."""
+def fitting(accelerator: Accelerator, config: Config, given: Given) -> Iterator[tuple[Config, Given]]:
+    """Around the run. Yields both with what is known of a held model, and words errors for a caller in Python."""
     if accelerator.device.type == "cpu":  # Gloo's threads could abort the exit. NCCL might wait here for other ranks.
         atexit.register(PartialState().destroy_process_group)
-    config, copied = name_held_model(accelerator, config, given)
+    config, given, copied = name_held_model(accelerator, config, given)
     try:
-        yield config
+        yield config, given
+    except Abandoned:
+        raise KeyboardInterrupt("The run was stopped in the middle of a step. The same call goes on.") from None
     except UserError as error:
         if copied and accelerator.is_main_process and not _began_from(Path(config.output_dir), copied):
             remove(copied)

@@ -19,6 +19,7 @@ from plainloop.data.sources import open_source
 from plainloop.errors import UserError
 from plainloop.evaluation.plan import EncodedRow, mark_row
 from plainloop.evaluation.records import to_records
+from plainloop.hashes import digest
 from plainloop.scores import Result
 from plainloop.tasks import load_task, load_task_class
 from plainloop.tasks.base import Task
@@ -47,8 +48,10 @@ class Questions:
         known.sort(key=lambda column: column != "text")  # So a .txt file is lines of text.
         self.rows = open_source(replace(self.source, map=None), config, known)
         self.count, self.columns = 0, dict[str, None]()
+        self.digest = ""
         for row in self.rows:
             self.count += 1
+            self.digest = digest([self.digest, row.hash])
             self.columns |= dict.fromkeys(row.data)
         if not self.count:
             raise UserError(f"{self.rows.label}: it has no rows.")
@@ -75,6 +78,7 @@ def load_trained_task(config: RunConfig) -> Task:
     """It takes all from the model, such as its labels, and nothing from the input."""
     task = load_task(config)
     task.study([RowSource("the input", lambda: iter(()), "", streamed=False)])
+    task.fit_answers(0)
     return task
 
 

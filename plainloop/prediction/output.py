@@ -7,15 +7,17 @@ import os
 import re
 from collections import Counter
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from plainloop.console import counted, printable, say
+from plainloop.data.cache import media_files
 from plainloop.errors import UserError
 from plainloop.hashes import digest
-from plainloop.models.origins import hash_weights
+from plainloop.models.origins import hash_settings, hash_weights
 from plainloop.prediction.answers import Question, Questions
 from plainloop.source_code import changed_code
 from plainloop.storage.files import cannot_write, to_line, write_text
@@ -49,7 +51,7 @@ class Output:
         self.header = [*self.names.values(), *added] if path.suffix.lower() == ".csv" else None
         if len(self.header or []) > _MOST_COLUMNS:
             raise UserError(f"The input has over {_MOST_COLUMNS:,} columns, the limit for CSV. Write to .jsonl.")
-        self.progress: dict[str, Any] = {"rows": 0, "bytes": 0, "errors": 0, "cut_off": 0, "notes": {}}
+        self.progress: dict[str, Any] = {"rows": 0, "digest": "", "bytes": 0, "errors": 0, "cut_off": 0, "notes": {}}
 
     def open(self) -> int:
         """Begin, or go on with what the same command began. Returns the number of rows that are done."""
@@ -76,6 +78,11 @@ class Output:
         source = Path(self.questions.source.path).expanduser()
         if self.path.is_dir() or (self.path.exists() and source.exists() and self.path.samefile(source)):
             raise UserError(f"{self.path} is the input, or a folder. Choose another name for the output.")
+        is_in_the_folder = (
+            source.resolve() in self.path.resolve().parents[: None if self.questions.source.documents else 1]
+        )
+        if is_in_the_folder or _matches(self.path, source):
+            raise UserError(f"{self.path} lies among the input's files, and would be read as one. Put it elsewhere.")
         if self.path.exists() and not self.overwrite:
             raise UserError(f"{self.path} exists. Choose another name, or add --overwrite to replace it.")
 
@@ -83,7 +90,12 @@ class Output:
         config, free = self.task.config, tuple(f"{key}." for key in (*FREE_KEYS, "model.name"))
         keys = {key: value for key, value in config.flat().items() if not f"{key}.".startswith(free)}
         rows = [self.questions.rows.fingerprint, self.questions.source.map]
-        job = digest([rows, repr(keys), hash_weights(config.model)])
+        shaped = (row for question in self.questions for row in question.shaped)
+        media = ""
+        for file in media_files(self.task, shaped, training=False):
+            media = digest([media, os.path.getsize(file), os.path.getmtime(file)])
+        model = [hash_weights(config.model), hash_settings(config.model), repr(self.task.fingerprint())]
+        job = digest([rows, media, repr(keys), model])
         return {"job": job, "code": deciding_code(self.task, self.loop)}
 
     def _earlier(self, job: dict[str, Any]) -> dict[str, Any] | None:
@@ -109,7 +121,8 @@ class Output:
             if "error" in answer:
                 answer = {"error": f"{question.row.where}: {answer['error']}"}
                 self.progress.setdefault("first_error", answer["error"])
-            rows.append({self.names[column]: value for column, value in question.row.data.items()} | answer)
+            rows.append({self.names.get(column, column): value for column, value in question.row.data.items()} | answer)
+            self.progress["digest"] = digest([self.progress["digest"], question.row.hash])
         progress = self.progress
         text = self._as_table(rows) if self.header else "".join(map(to_line, rows))
         try:
@@ -139,7 +152,9 @@ class Output:
     def finish(self) -> str:
         """Returns what there is to say."""
         progress = self.progress
-        if progress["rows"] != self.questions.count:
+        if progress["digest"] != self.questions.digest:
+            self.partial.unlink()
+            self.note.unlink()
             raise UserError(f"{self.questions.rows.label} was changed while it was read. Run the command again.")
         self._check_name()
         self.partial.replace(self.path)
@@ -158,6 +173,13 @@ class Output:
         if self.lock.is_locked:
             Path(self.lock.lock_file).unlink(missing_ok=True)
             self.lock.release()
+
+
+def _matches(path: Path, pattern: Path) -> bool:
+    name, wanted = os.path.abspath(path), os.path.abspath(pattern)
+    if "**" in wanted:
+        return fnmatchcase(name, wanted.replace("**/", "*"))
+    return Path(name).match(wanted)
 
 
 def as_cell(value: Any) -> str:

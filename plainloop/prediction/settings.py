@@ -73,7 +73,9 @@ def _from_the_folder(typed: Config, saved: dict[str, Any], is_typed: bool) -> di
     generate = {key: value for key, value in saved.get("generate", {}).items() if key in known}
     base: dict[str, Any] = {"task": task, "eval": {"generate": generate}, "seed": saved.get("seed", 0)}
     if is_typed:
-        generate |= {"max_new_tokens": max(generate.get("max_new_tokens") or 0, TYPED_TOKENS), "samples": 1}
+        generate["samples"] = 1
+        if generate.get("max_new_tokens"):
+            generate["max_new_tokens"] = max(generate["max_new_tokens"], TYPED_TOKENS)
     else:
         roles = load_task_class(task, Given()).roles
         saved_columns = {role: name for role, name in saved.get("columns", {}).items() if role in roles}

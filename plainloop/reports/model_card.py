@@ -1,5 +1,6 @@
 """A model card for best/, final/ and merged/. It holds no row of the data, and no local path."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from plainloop.errors import UserError
 from plainloop.evaluation.catalog import Catalog
 from plainloop.models.origins import BASE_CONFIG, base_of
 from plainloop.models.quantize import QUANTIZED_BASE
+from plainloop.privacy import without_folders
 from plainloop.reports.bootstrap import margin, read_columns
 from plainloop.reports.runs import Run
 from plainloop.reports.verdict import DRAWS, SetRows
@@ -23,7 +25,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 # Keys that say nothing of the model, or may hold a path, a secret or a value from the data.
 _NOT_SHOWN = re.compile(
     r"output_dir|threads|trackers|report|fast_cpu_matmul|checkpoint\..*|data\.(train|eval|workers)(\..*)?"
-    r"|model\.(name|chat_template|kwargs\.(token|cache_dir))|eval\.(metrics_for|keep_columns)(\..*)?"
+    r"|model\.(name|chat_template|kwargs\.cache_dir)|eval\.(metrics_for|keep_columns)(\..*)?"
 )
 _ALWAYS_SHOWN = ("task", "seed", "train.batch_size", "train.lr", "train.schedule")
 
@@ -48,9 +50,12 @@ def _card(run: Run, folder: Path, step: int) -> str:
     base = base or config.task
     on_hub = bool(config.model.name) and not Path(base).exists()
     sources = config.data.train_sources
+    library = "peft" if is_adapter else "transformers"
+    if (folder / "modules.json").exists():
+        library = "sentence-transformers"
     data = ModelCardData(
         base_model=base if on_hub else None,
-        library_name="peft" if is_adapter else "transformers",
+        library_name=library,
         datasets=[source.path for source in sources if _is_on_hub(source.path)] or None,
         tags=["plainloop"],
     )
@@ -110,7 +115,7 @@ def _loading_lines(run: Run, folder: Path, is_adapter: bool) -> str:
     if not (kind := run.facts.get("model_class")):
         return 'from safetensors.torch import load_file\n\nweights = load_file("model.safetensors")'
     if (folder / "modules.json").exists():
-        return 'from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer(".")'
+        return _sentence_lines(folder, has_added_tokens=is_adapter and bool(run.config.model.add_tokens))
     has_processor = any((folder / f"{start}processor_config.json").exists() for start in ("", "pre"))
     part = "processor = AutoProcessor" if has_processor else "tokenizer = AutoTokenizer"
     if not (folder / "tokenizer_config.json").exists():
@@ -135,8 +140,19 @@ def _loading_lines(run: Run, folder: Path, is_adapter: bool) -> str:
     return "\n".join([*top, "from transformers.utils import cached_file", "", *lines])
 
 
+def _sentence_lines(folder: Path, has_added_tokens: bool) -> str:
+    lines = ["from sentence_transformers import SentenceTransformer", ""]
+    if not has_added_tokens:
+        return "\n".join([*lines, 'model = SentenceTransformer(".")'])
+    size = json.loads((folder / BASE_CONFIG).read_bytes())["vocab_size"]
+    lines.append(
+        f'larger = {{"config_kwargs": {{"vocab_size": {size}}}, "model_kwargs": {{"ignore_mismatched_sizes": True}}}}'
+    )
+    return "\n".join([*lines, 'model = SentenceTransformer(".", **larger)  # It has more tokens than its base.'])
+
+
 def _settings(config: Config) -> dict[str, Any]:
-    usual = Config().flat() | {"model.language": "en", "eval.normalizer": "none", "eval.generate.max_new_tokens": 64}
+    usual = Config().flat() | {"data.split_seed": 0, "eval.normalizer": "none"}
     shown = {key: value for key, value in config.flat().items() if not _NOT_SHOWN.fullmatch(key)}
     changed = {k: value for k, value in shown.items() if k in _ALWAYS_SHOWN or value not in (usual.get(k), {}, [])}
     return {key: _without_folders(value) for key, value in changed.items()}
@@ -146,7 +162,7 @@ def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(part) for part in value]
     is_path = isinstance(value, str) and re.match(r"[~.\w-]*[/\\][\w.]", value) and not _is_on_hub(value)
-    return Path(value).name if is_path else value
+    return Path(value).name if is_path else without_folders(value)
 
 
 def _is_on_hub(path: str) -> bool:

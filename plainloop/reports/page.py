@@ -12,6 +12,7 @@ from markupsafe import Markup
 from plainloop.console import counted, group_name, printable, table
 from plainloop.errors import UserError
 from plainloop.evaluation.scoreboard import GroupKey
+from plainloop.privacy import without_folders
 from plainloop.reports import words
 from plainloop.reports.headline import headline
 from plainloop.reports.plots import COLOURS, chart, chart_together, common_scale
@@ -45,6 +46,7 @@ def write_report(runs: list[Run], findings: Findings, page: Path) -> None:
             raise UserError(f"{file} is not one of our reports, and the report needs its name. Move it away.")
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters |= {"number": number, "group_name": group_name, "counted": counted, "breakable": _breakable}
+    environment.filters["without_folders"] = without_folders
     environment.globals |= {"words": words, "findings": findings, "colours": COLOURS, "most_classes": SHOWN_CLASSES}
     environment.globals |= {"min_rows": MIN_ROWS, "headline": headline}
     named = {standing.name: standing.run for standing in findings.ranking} or {runs[0].path.name: runs[0]}

@@ -10,6 +10,7 @@ from scipy import stats
 
 from plainloop.errors import UserError, choices
 from plainloop.hashes import digest
+from plainloop.privacy import without_folders
 from plainloop.reports.bootstrap import MAX_BLOCKS, Column, Estimate, read_columns
 from plainloop.reports.classes import ClassTable, Tally
 from plainloop.reports.runs import Run
@@ -77,10 +78,9 @@ class _SharedSet:
         self.rows = SetRows(runs[0], name, self.steps[0])
         for run, label, step in zip(runs[1:], names[1:], self.steps[1:], strict=True):
             if (other := SetRows(run, name, step)).identity != self.rows.identity:
-                if name == "heldout" and run.config.split_seed != runs[0].config.split_seed:
+                if name == "heldout" and run.config.data.split_seed != runs[0].config.data.split_seed:
                     raise UserError(
-                        f"{names[0]} and {label} held out other rows, as `seed` also moves the split of "
-                        "data.eval_fraction. Give all runs the same data.split_seed, such as 0."
+                        f"{names[0]} and {label} held out other rows. Give all runs the same data.split_seed."
                     )
                 raise UserError(
                     f"{names[0]} and {label} did not evaluate the same rows of '{name}' ({len(self.rows.members[()])} "
@@ -183,6 +183,7 @@ def _ranked_by(runs: list[Run], sets: list[_SharedSet], by: str | None, notes: l
     if not keys:
         raise UserError("The runs share no score that can be compared. Give them a metric on text or labels.")
     named = {run.deciding_score() for run in runs if run.config.checkpoint.best}
+    named = named or {runs[0].deciding_score()}
     if len(named) > 1:
         notes.append(
             "The runs differ in checkpoint.best, so none of those ranks them. --by names the score to rank by."
@@ -212,7 +213,15 @@ def _differences(runs: list[Run]) -> list[dict[str, str]]:
     codes = [run.facts.get("code", {}) for run in runs]
     if not any(changed_code(codes[0], code) for code in codes[1:] if code and codes[0]):
         keys = [key for key in keys if key != "code"]
-    return [{k: v if isinstance(v := values.get(k), str) else json.dumps(v) for k in keys} for values in each]
+    texts = {key: _short_texts([values.get(key) for values in each]) for key in keys}
+    return [{key: texts[key][number] for key in keys} for number in range(len(runs))]
+
+
+def _short_texts(values: list[Any]) -> list[str]:
+    """Of each absolute path, only as much of its end as tells the values apart."""
+    texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+    shortened = (without_folders(texts, keep) for keep in range(1, 100))
+    return next((short for short in shortened if len(set(short)) == len(set(texts))), without_folders(texts))
 
 
 def _caveats(runs: list[Run], names: list[str], set_name: str) -> list[str]:

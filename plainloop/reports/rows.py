@@ -14,6 +14,7 @@ from plainloop.data.rows import Row
 from plainloop.errors import UserError
 from plainloop.evaluation.metric import Metric, ratio
 from plainloop.evaluation.scoreboard import GroupKey
+from plainloop.privacy import without_folders
 from plainloop.reports.classes import Tally
 from plainloop.reports.runs import Run
 
@@ -188,7 +189,7 @@ def _add_inputs(run: Run, set_name: str, changes: list[Change]) -> str:
                 if row.index >= last:
                     break
     except UserError as error:
-        return f"The inputs cannot be shown. {error}"
+        return f"The inputs cannot be shown. {without_folders(str(error))}"
     return "" if all(c.row for c in changes) else "The data has changed since the run, so some inputs are not shown."
 
 

@@ -6,7 +6,6 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from plainloop.arguments import load_config
 from plainloop.config import Given, RunConfig, updated
 from plainloop.console import counted
 from plainloop.data.python_rows import open_python_rows
@@ -17,9 +16,11 @@ from plainloop.evaluation.catalog import Catalog, SetMetrics
 from plainloop.evaluation.metric import Metric, ratio
 from plainloop.evaluation.results import flat_name
 from plainloop.imports import GIVEN_PREFIX
+from plainloop.privacy import without_folders
 from plainloop.record import Record
 from plainloop.storage.files import check_format, read_json_lines
 from plainloop.storage.log import is_log_line, restore_counts, restore_scores
+from plainloop.storage.old_formats import read_config
 
 _IN_EVERY_LINE = {"index", "hash", "loss", "tokens", "counts"}
 
@@ -37,7 +38,7 @@ class Run:
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"{path / 'run.json'} is damaged ({brief(error)}). Restore it from a copy.") from None
         given = given or Given(objects=_stand_ins(self.facts.get("python_metrics", {})))
-        self.config = RunConfig.of(load_config(path / "config.yaml"), given=given, earlier_run=self.facts)
+        self.config = RunConfig.of(read_config(path), given=given, earlier_run=self.facts)
         self.log = list(read_json_lines(path / "metrics.jsonl"))
         if number := next((number for number, line in enumerate(self.log, 1) if not is_log_line(line)), None):
             raise UserError(f"{path / 'metrics.jsonl'}, line {number} is damaged. Mend or delete that line.")
@@ -75,9 +76,9 @@ class Run:
         return [(line["step"], line[key]) for line in self.log if line["split"] == "train" and key in line]
 
     def deciding_score(self) -> tuple[str, tuple[Any, ...], str] | None:
-        """The set, group and metric of checkpoint.best. Without one, the first loss."""
+        """The set, group and metric that picks best/. Without one, the first loss."""
         lines = [line for line in self.log if line["split"] == "eval" and line["set"] in self.steps]
-        for wanted in (self.config.checkpoint.best, None):
+        for wanted in (self.config.checkpoint.best or self.facts.get("best_by"), None):
             for line in lines:
                 for key in line:
                     if flat_name(line["set"], line["group"], key) == wanted or (not wanted and key == "loss"):
@@ -116,10 +117,11 @@ class Run:
         return counted(total, "step") if total else "not trained"
 
     def code_notes(self) -> list[str]:
-        return [
+        notes = [
             f"From step {change['from_step']}, {self.path.name} ran under changed code: {', '.join(change['files'])}."
             for change in self.facts.get("code_changes", [])
         ]
+        return without_folders(notes)
 
     def at_home(self) -> Any:
         """Data paths and the user's metrics are relative to where the run was started, if that is still there."""

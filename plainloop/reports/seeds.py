@@ -11,7 +11,7 @@ from plainloop.reports.runs import Run
 
 UNTESTED = (
     "Seeds were not tested: this covers the choice of rows only. To test them, repeat each run with another `seed` or "
-    "two, and rank them all. Under data.eval_fraction, set data.split_seed too."
+    "two, and rank them all."
 )
 
 

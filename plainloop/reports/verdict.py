@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from scipy import stats
 
-from plainloop.evaluation.metric import SHARE, Metric
+from plainloop.evaluation.metric import SHARE, Metric, judges_output
 from plainloop.evaluation.results import flat_name
 from plainloop.evaluation.scoreboard import GroupKey
 from plainloop.labels import OVER_CLASSES, GroupLabels
@@ -18,6 +18,7 @@ from plainloop.reports.bootstrap import UNBOUNDED, Column, Estimate, Resampler, 
 from plainloop.reports.classes import ClassScore, ClassTable, Tally
 from plainloop.reports.runs import Run
 from plainloop.reports.seeds import spread
+from plainloop.training.progress import BestScore, Progress
 
 DRAWS = 1000  # For verdicts.
 CURVE_DRAWS = 100  # For the bands around curves.
@@ -237,11 +238,6 @@ def study_run(run: Run) -> Findings:
     return findings.judge()
 
 
-def judges_output(key: str, metric: Metric) -> bool:
-    """As against a score on the tokens of the row's own answer."""
-    return key not in ("loss", "cut_off") and metric.needs != ("tokens",)
-
-
 def _leading_score(run: Run, deciding: Key | None) -> Key | None:
     """That of checkpoint.best, if it judges the output; or else the first that does, on that set before any other."""
     keys: list[Key] = []
@@ -258,11 +254,15 @@ def _leading_score(run: Run, deciding: Key | None) -> Key | None:
 
 
 def _best_step(run: Run, key: Key | None) -> int | None:
-    """In a tie the earliest, as for best/."""
+    """As best/ is picked."""
     if not key or not (curve := run.curve(key)):
         return None
-    sign = -1 if run.metrics(key[0])[key[2]].higher_is_better else 1
-    return min(curve, key=lambda point: math.inf if math.isnan(point[1]) else sign * point[1])[0]
+    tie_breaker = "loss" if not (run.config.checkpoint.best or run.facts.get("best_by_loss", True)) else None
+    best, progress = BestScore("score", run.metrics(key[0])[key[2]].higher_is_better, tie_breaker), Progress()
+    losses = dict(run.curve((key[0], (), "loss")))
+    for progress.step, score in curve:
+        progress.note_evaluation({"score": score, "loss": losses.get(progress.step, math.inf)}, best)
+    return curve[0][0] if progress.best_step is None else progress.best_step
 
 
 def _study_set(run: Run, name: str, findings: Findings) -> None:

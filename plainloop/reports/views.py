@@ -19,6 +19,7 @@ from plainloop.data.media import files_of, find_file, read_media
 from plainloop.data.pictures import read_picture
 from plainloop.errors import UserError
 from plainloop.labels import entities
+from plainloop.privacy import without_folders
 from plainloop.reports.rows import Change, Changes, shown
 from plainloop.reports.runs import Run
 
@@ -120,6 +121,7 @@ class Viewer:
             if column and not is_answer and (self.used is None or column in self.used):
                 value = fields.value(role)
                 value = value.get("path") or "(a clip)" if role == "audio" and isinstance(value, dict) else value
+                value = without_folders(value) if role in ("audio", "image") else value
                 turns += [(column, shown(value))] if value not in (None, "") else []
         return turns
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from plainloop.batch import Batch, pad_inputs
 from plainloop.console import say
+from plainloop.models.hooks import users_hooks
 from plainloop.models.lora import has_adapter
 from plainloop.runners.attention import can_pack, repeat_keys_if_needed, use_packed_attention
 from plainloop.runners.base import RunnerOptions
@@ -38,14 +39,14 @@ class CausalRunner(LanguageModelRunner):
     ) -> None:
         super().__init__(model, options)
         self.decoder = make_decoder(model, options, end_of_turn_ids)
-        self.may_pack = may_pack
+        self.may_pack = may_pack and not users_hooks(model)
         self.packed = False
         self.decodes_padded = False
         self.router_weight: float | None = None
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.packed and self.batches_up_to == math.inf
+        return self.packed and self.batches_up_to == math.inf and not users_hooks(self.model)
 
     def score(self, batch: Batch) -> Scores:
         if self.router_weight and self.model.training:
@@ -54,7 +55,7 @@ class CausalRunner(LanguageModelRunner):
         return self._score_packed(packed) if packed else self._score_padded(batch)
 
     def _packs(self, batch: Batch) -> bool:
-        if not self.packed:
+        if not self.packed or users_hooks(self.model):  # A hook expects ordinary rows.
             return False
         other_tensors = set(batch.tensors) - {"input_ids", "attention_mask"}
         if other_tensors & set(inspect.signature(self.model.forward).parameters):  # Such as pictures.
@@ -93,11 +94,15 @@ class CausalRunner(LanguageModelRunner):
         else:
             computed = torch.ones_like(mask) if len(calls) == 1 else mask  # A row that runs alone has no padding.
             slots = (computed.flatten().cumsum(0) - 1).view_as(mask)
-        # A row's router loss counts once for each of its targets, as the step's sum is divided by their number.
+        # An example's router loss counts once for each term of its loss, as the step's sum is divided by their number.
         row_of_target = batch["places"] // mask.shape[1]
         per_target = weight * router_losses(self.model, calls, slots, mask)[row_of_target]
-        scores.values["router_loss"] = sum_by_example(per_target, batch["owners"], len(batch.examples))
-        scores.loss = scores.loss + scores.values["router_loss"]
+        sums, tokens = (
+            sum_by_example(values, batch["owners"], len(batch.examples))
+            for values in (per_target, torch.ones_like(per_target))
+        )
+        terms = send([example.targets for example in batch.examples], sums.device)
+        scores.auxiliary["router_loss"] = sums / tokens.clamp(min=1) * terms
         return scores
 
     def generate(self, batch: Batch, scores: Scores, decoder: Decoder | None = None) -> list[Generated]:

@@ -24,7 +24,10 @@ def uses_kernels(model: nn.Module) -> bool:
 
 def check_kernels(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
     """Swap them in, now that the model is on its device, and refuse them unless they give the model's own logits."""
-    model = _inner(model).eval()
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:  # Not through `eval`, which would swap kernels in unchecked.
+        module.training = False
+    model = _inner(model)
     if not hasattr(model, "reset_kernels"):
         raise UserError(f"This transformers cannot take its kernels out again to check them. Upgrade it. {_REMEDY}")
     for mode in _each_mode(model):
@@ -35,6 +38,8 @@ def check_kernels(model: PreTrainedModel, inputs: dict[str, Tensor]) -> None:
             # A kernel may round to half precision inside, whatever it is given.
             if not reproduces(partial(own_logits, model, **inputs), own, max(tolerance, _IN_HALF)):
                 raise UserError(f"With the hub's kernels, {type(model).__name__} gives other logits. {_REMEDY}")
+    for module, training in modes.items():
+        module.training = training
     say(f"Kernels from the hub: {describe_kernels(model)}.")
 
 

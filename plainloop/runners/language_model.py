@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from plainloop.batch import Batch, Reduction, Sample, sequences_of
 from plainloop.console import say
 from plainloop.errors import UserError
+from plainloop.models.hooks import users_hooks
 from plainloop.models.lora import has_adapter
 from plainloop.runners.base import Runner, RunnerOptions
 from plainloop.runners.head import Head
@@ -34,7 +35,15 @@ class LanguageModelRunner(Runner):
     def __init__(self, model: PreTrainedModel, options: RunnerOptions) -> None:
         super().__init__(model)
         self.options = options
-        self.head = Head(None)
+        self._head = Head(None)
+
+    @property
+    def head(self) -> Head:
+        """The chunked head calls neither the model nor its output layer, so it gives way to a user's hook on those."""
+        linear = self._head.linear
+        if linear is not None and users_hooks(self.model, among=[self.model, linear]):
+            return Head(None)
+        return self._head
 
     def check(self) -> None:
         with probing(self.model, self.options.probe) as tolerance:
@@ -42,9 +51,9 @@ class LanguageModelRunner(Runner):
 
     def find_fast_paths(self, tolerance: float) -> None:
         """Each is used only if it gives the model's own result on a few tokens."""
-        self.head = Head(self.model)
-        if not self._head_matches(tolerance):
-            self.head = Head(None)
+        self._head = Head(self.model)
+        if self.head is self._head and not self._head_matches(tolerance):
+            self._head = Head(None)
             say(
                 f"Note: the chunked head does not reproduce the logits of {type(self.model).__name__}. Its own are "
                 "used, so memory grows with batch tokens x vocabulary."

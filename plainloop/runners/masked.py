@@ -57,16 +57,16 @@ class MaskedRunner(LanguageModelRunner):
         def matches() -> bool:
             return reproduces(lambda: self.head.logits(self._states_at(inputs, positions)), own[positions], tolerance)
 
-        self.head = Head(model)
-        if type(self.head.linear) is not torch.nn.Linear or not matches():
-            self.head = Head(None)
+        self._head = Head(model)
+        if type(self._head.linear) is not torch.nn.Linear or not matches():
+            self._head = Head(None)
             say(f"Note: the chunked head does not reproduce the logits of {name}, so its own are used.")
 
         def batch_of(seed: int) -> dict[str, Tensor]:
             return pad_inputs(probe_rows(options.tokenizer, seed, options.max_length), options.pad_id)
 
         if not (matches() and ignores_padding(model, batch_of, tolerance)):
-            self.head, self.batches_up_to = Head(None), 0
+            self._head, self.batches_up_to = Head(None), 0
             say(f"Note: in {name}, rows run one at a time, and the head on all their positions.")
         else:
             self.skips_padding = try_unpadded(model, lambda rows: model(**rows).logits, batch_of, tolerance)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from plainloop.batch import Batch
-from plainloop.models.hooks import has_a_users_hook
+from plainloop.models.hooks import users_hooks
 from plainloop.models.layers import layers_of
 from plainloop.runners.attention import can_pack, has_packed_attention, lean_sdpa, use_packed_attention
 from plainloop.runners.probes import passes, reproduces
@@ -86,7 +86,7 @@ class Unpadded:
 def is_as_checked(model: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     """The start-up checks speak for rows of tokens and their mask. They cannot see what a user's hook takes."""
     has_only_text = set(inputs) - {"token_type_ids"} == {"input_ids", "attention_mask"}
-    return has_only_text and inputs["attention_mask"].ndim == 2 and not has_a_users_hook(model)
+    return has_only_text and inputs["attention_mask"].ndim == 2 and not users_hooks(model)
 
 
 def row_lengths(mask: Tensor, batch: Batch | None = None) -> list[int]:

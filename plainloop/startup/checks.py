@@ -4,11 +4,12 @@ from itertools import product
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from plainloop.config import Config
+from plainloop.config import Config, RunConfig
 from plainloop.data.fields import simplify
 from plainloop.data.sets import ExampleSet
 from plainloop.errors import UserError, choices
 from plainloop.evaluation.catalog import Catalog, SetMetrics, parse_selector
+from plainloop.evaluation.metric import judges_output
 from plainloop.evaluation.results import Group, flat_name
 from plainloop.tasks.base import Task
 from plainloop.training.progress import BestScore
@@ -83,7 +84,7 @@ def check_prompts(task: Task, eval_sets: dict[str, ExampleSet], metrics: dict[st
 
 
 def find_best_score(
-    config: Config, eval_sets: dict[str, ExampleSet], metrics: dict[str, SetMetrics]
+    config: RunConfig, eval_sets: dict[str, ExampleSet], metrics: dict[str, SetMetrics]
 ) -> BestScore | None:
     valid: dict[str, bool] = {}  # For each score, whether higher is better.
     for name, data in eval_sets.items():
@@ -96,6 +97,10 @@ def find_best_score(
                     valid[flat_name(name, group, key)] = metric.higher_is_better
 
     losses = [flat_name(name, {}, "loss") for name, data in eval_sets.items() if data.summary.targets]
+    if not config.checkpoint.best and losses and not config.earlier_run.get("best_by_loss"):
+        name = next(name for name, data in eval_sets.items() if data.summary.targets)
+        if main := _main_metric(metrics[name], eval_sets[name]):
+            return BestScore(flat_name(name, {}, main), metrics[name].by_key[main].higher_is_better, losses[0])
     chosen = config.checkpoint.best or next(iter(losses), None)
     if chosen is None and config.checkpoint.patience:
         raise UserError("checkpoint.patience needs a score to watch. Set data.eval or data.eval_fraction.")
@@ -104,6 +109,15 @@ def find_best_score(
     if chosen not in valid:
         raise UserError(f"checkpoint.best: no score is named '{chosen}'. The keys are {choices(chosen, sorted(valid))}")
     return BestScore(chosen, valid[chosen])
+
+
+def _main_metric(metrics: SetMetrics, data: ExampleSet) -> str | None:
+    """The first that judges the model's output, as for a report's headline."""
+    for key, metric in metrics.of_group({}).items():
+        needs_a_prompt = metric.needs == ("text",) and data.summary.questions and not data.summary.prompts
+        if judges_output(key, metric) and not needs_a_prompt:
+            return key
+    return None
 
 
 def check_trackers(names: list[str]) -> None:

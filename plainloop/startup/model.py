@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from plainloop.errors import UserError
 from plainloop.hardware.budgets import Budgets, default_budgets, least_memory
-from plainloop.hardware.modes import evaluation_mode
+from plainloop.hardware.modes import without_gradients
 from plainloop.hardware.processes import working_dtype
 from plainloop.hardware.sharding import check_sharding
 from plainloop.models.experts import autocast_experts
@@ -22,7 +22,7 @@ from plainloop.tasks.base import Task
 
 
 def load_model(accelerator: Accelerator, task: Task) -> tuple[PreTrainedModel, dict[Tensor, Tensor]]:
-    """The model, in training mode. If it is to be sharded, also its weights as stored, before any rounding."""
+    """The model. If it is to be sharded, also its weights as stored, before any rounding."""
     config, dtype = task.config, working_dtype(accelerator)
     check_capacity(accelerator, task)
     if config.train.shard:
@@ -31,6 +31,8 @@ def load_model(accelerator: Accelerator, task: Task) -> tuple[PreTrainedModel, d
     model = task.load_model(torch.float32 if accelerator.device.type == "cpu" and not config.train.shard else dtype)
     if is_quantized(model) and config.trains and not has_adapter(model):
         raise UserError(NEEDS_LORA)
+    if not task.loaded_names and not model.training:  # The task has loaded it by itself.
+        model.train()
     restore_added(model, added_parameters(model, task.loaded_names), config.model)
     autocast_experts(model)
 
@@ -39,7 +41,7 @@ def load_model(accelerator: Accelerator, task: Task) -> tuple[PreTrainedModel, d
     if uses_kernels(model):
         with torch.no_grad(), accelerator.autocast():
             check_kernels(model, task.probe(model))
-    return model.train(), stored_weights if config.trains else {}
+    return model, stored_weights if config.trains else {}
 
 
 def _narrow(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> dict[Tensor, Tensor]:
@@ -56,7 +58,7 @@ def prepare(accelerator: Accelerator, task: Task, model: PreTrainedModel) -> Bud
     """Run the start-up checks, where a recipe also makes its teacher. Returns the default token budgets."""
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise UserError("This model is sharded. Evaluate it with the run's own `evaluator.evaluate(model, data)`.")
-    with evaluation_mode(accelerator, model, task.config):
+    with without_gradients(accelerator, model, task.config):
         budgets = default_budgets(model, task.config, accelerator.device, least_memory(accelerator))
         task.prepare_once(model)
         task.runner_for(model)

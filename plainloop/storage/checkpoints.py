@@ -1,6 +1,7 @@
 """Save and resume whatever the loop holds in its `state`, and write best/ and final/."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,7 +11,9 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from plainloop.console import say
+from plainloop.errors import Abandoned, exit_on_error
 from plainloop.hardware.parallel import Parallel, all_meet_an_error
+from plainloop.hardware.signals import StopSignal
 from plainloop.models.lora import has_adapter, merge_adapter
 from plainloop.models.save import save_weights
 from plainloop.models.weights import added_parameters, restore, save_added, save_own_tensors
@@ -26,7 +29,7 @@ from plainloop.storage.checkpoint_files import (
     step_of,
     write_progress,
 )
-from plainloop.storage.files import cannot_write, carry_over, saving, temporary_name
+from plainloop.storage.files import cannot_write, carry_over, remove, saving, temporary_name
 from plainloop.storage.optimizer_state import load_optimizer, save_optimizer, save_shares
 from plainloop.storage.ownership import checkpoint_files
 from plainloop.storage.run_folder import RunFolder, final_models, mark_as_checkpointed
@@ -44,12 +47,15 @@ class Checkpoints:
         self.saved: Progress | None = None
         self.unsaved: Progress | None = None  # After the last step, until the next one changes the weights.
         self.is_in_a_step = False
+        self.stop: StopSignal | None = None
+        self.lock = threading.Lock()  # A thread that saves a hung run holds it, so that the weights stay as they are.
 
     def resume(self) -> Progress:
         """Restore each part of `state` from the newest whole checkpoint, if there is one."""
         model = self.state["model"]
         optimizers, others = self._parts()
         own_state.check_storable(others)
+        self._try_saving(model)
         checkpoint, progress = self.folder.find_start()
         if checkpoint:
             restore(model, checkpoint / "model.safetensors")
@@ -64,6 +70,20 @@ class Checkpoints:
             say(f"Resuming from {checkpoint}.")
         self.folder.begin(model, progress, resumed=bool(checkpoint))  # Only now, when the checkpoint is known to fit.
         return progress
+
+    def _try_saving(self, model: PreTrainedModel) -> None:
+        """A model that cannot be saved must not be trained first. Saving best/ at step 0 shows that too."""
+        folder = self.folder
+        if not folder.data.train or self.config.earlier_run.get("checkpointed"):
+            return
+        if folder.data.best and self.config.eval.on_start:
+            return
+        with self._whole():
+            if folder.writes:
+                with saving(trial := temporary_name(folder.path / "final")) as partial:
+                    save_weights(model, partial, self.config.model, self.added)
+                    self.task.save_parts(model, partial)
+                remove(trial)
 
     def _parts(self) -> tuple[dict[str, Optimizer], own_state.Parts]:
         """The optimizers by their files' names, and the other parts but the model."""
@@ -144,22 +164,34 @@ class Checkpoints:
 
     def weights_are_changing(self) -> None:
         """An error from here until `step_is_done` must not save them."""
-        self.unsaved = None
+        with self.lock:
+            self.unsaved = None
+        if self.stop:
+            self.stop.watchdog.allow_more_time()
 
     def step_is_done(self, progress: Progress) -> None:
         self.unsaved = replace(progress)
         self.is_in_a_step = False
 
     @contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        """After an error, save the last complete step if that can be done exactly."""
+    def saving_on_error(self, stop: StopSignal) -> Iterator[None]:
+        """After an error, or a signal to a step that hangs, save the last complete step if that can be done exactly."""
+        self.stop = stop
         try:
-            yield
-        except Exception:
-            with suppress(Exception):  # The first error is the one to show.
+            with stop.insisting(lambda: self._save_and_exit(stop.number)):
+                yield
+        except BaseException:
+            with suppress(Exception), self.lock:  # The first error is the one to show.
                 if self.unsaved:
                     self._rescue(self.unsaved)
             raise
+
+    def _save_and_exit(self, signal: int) -> None:
+        """From a thread, as the main one is stuck in native code, or waits for a rank that is."""
+        with self.lock, exit_on_error():
+            if self.unsaved and not self.folder.needs_every_rank:
+                self._rescue(self.unsaved)
+            raise Abandoned(signal)
 
     def _rescue(self, progress: Progress) -> None:
         _, others = self._parts()
@@ -179,5 +211,5 @@ class Checkpoints:
         if progress.step not in map(step_of, list_checkpoints(self.folder.path)):
             self._save(progress, writes)
             if writes:
-                mark_as_checkpointed(self.folder.path)
+                mark_as_checkpointed(self.folder.path, self.folder.data)
                 print(f"\nSaved step {progress.step}. The same command carries on from there.", file=sys.stderr)

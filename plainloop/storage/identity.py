@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from plainloop.arguments import load_config
 from plainloop.config import Config, Given
 from plainloop.data.encoder import known_columns
 from plainloop.errors import UserError, brief
@@ -23,7 +22,7 @@ from plainloop.startup.data import RunData
 from plainloop.startup.summary import rows_in_train
 from plainloop.storage.checkpoint_files import list_checkpoints
 from plainloop.storage.files import FORMAT_VERSION, check_format
-from plainloop.storage.old_formats import upgrade_run
+from plainloop.storage.old_formats import read_config, upgrade_run
 from plainloop.storage.ownership import MODEL_FOLDERS, check_names
 from plainloop.storage.provenance import changed_weights, deciding_code
 from plainloop.tasks.base import Task
@@ -65,6 +64,10 @@ def describe_run(task: Task, data: RunData, loop: str) -> dict[str, Any]:
         "files": {},  # Those that it wrote in best/, final/ and merged/.
         "checkpointed": False,
         "with_towers": config.earlier_run.get("with_towers", True),
+        "earlier_defaults": config.earlier_run.get("earlier_defaults", {}),
+        "best_by_loss": config.earlier_run.get("best_by_loss", False),  # Then that is what an unset key means.
+        "best_by": data.best and data.best.name,
+        "model_edits": config.given.model_edits,
         "lists_bad_rows": config.data.bad_rows == "skip",
         "model_class": getattr(task.model_class(config.model), "__name__", None),
         "from_python": [key for key, source in sources.items() if source.is_from_python],
@@ -145,11 +148,11 @@ def find_earlier_run(config: Config, run: dict[str, Any]) -> dict[str, Any] | No
     if not earlier or not results or earlier.get("being_removed"):  # An attempt that produced nothing counts as none.
         return None
     try:
-        earlier_config = load_config(folder / "config.yaml")
+        earlier_config = read_config(folder)
     except UserError as error:
         raise UserError(f"{folder / 'config.yaml'} is damaged: {error}\nRestore it. {AFRESH}") from None
     if changes := _changes(earlier_config, earlier, config, run) or changed_weights(earlier["weights"]):
-        raise UserError(f"{folder} holds another run. What changed:\n  " + "\n  ".join(changes) + f"\n{AFRESH}")
+        raise another_run(folder, changes)
     if is_complete(config, earlier, run):
         if files := changed_code(earlier["code"], run["code"]):
             raise UserError(
@@ -169,6 +172,10 @@ def is_complete(config: Config, earlier: dict[str, Any], run: dict[str, Any]) ->
     if patience := earlier.get("stopped_by_patience"):
         return config.checkpoint.patience is not None and config.checkpoint.patience <= patience
     return run["total_steps"] == earlier["total_steps"]
+
+
+def another_run(folder: Path, changes: list[str]) -> UserError:
+    return UserError(f"{folder} holds another run. What changed:\n  " + "\n  ".join(changes) + f"\n{AFRESH}")
 
 
 def no_checkpoint(folder: Path) -> UserError:
@@ -196,6 +203,8 @@ def _changes(old_config: Config, old: dict[str, Any], new_config: Config, new: d
         if old["data"][key] == new["data"].get(key) and media != new["media"].get(key)
     ]
     changes += [f"the tokenizer's {key}" for key in ("vocabulary", "chat_template") if old[key] != new[key]]
+    edits, old_edits = new["model_edits"], old.get("model_edits", new["model_edits"])
+    changes += [f"the model's {key}" for key in old_edits | edits if old_edits.get(key) != edits.get(key)]
     if new["total_steps"] < old["total_steps"]:
         changes.append(
             f"train.epochs or train.max_steps: {old['total_steps']} -> {new['total_steps']} steps (a run can only grow)"

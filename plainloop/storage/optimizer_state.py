@@ -1,25 +1,36 @@
 """Any optimizer's state, stored by parameter name, so that it also fits after the groups were edited."""
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from plainloop.console import say
+from plainloop.errors import UserError
 from plainloop.models.weights import sharded_like
+from plainloop.storage.shares import SharesReader
+from plainloop.training.optimizer import inner_optimizers
 
 
 def _unwrapped(optimizer: Optimizer) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _is_flat(state: dict[str, Any]) -> bool:
+    return {"state", "param_groups"} <= state.keys()
 
 
 def _named_state(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[str, Any]:
     state = optimizer.state_dict()
+    if not _is_flat(state):  # It has a layout of its own, and is stored as it is.
+        return {"kind": type(_unwrapped(optimizer)).__name__, "nested": state, "state": {}, "param_groups": []}
     for stored, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
         stored["param_names"] = [
             names.get(parameter, f"#{number}")
@@ -30,6 +41,8 @@ def _named_state(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[s
 
 def save_shares(optimizer: Optimizer, names: dict[nn.Parameter, str], folder: Path) -> None:
     """The state of a sharded model's optimizer. Every rank must call this, and writes its own share."""
+    if inner_optimizers(_unwrapped(optimizer)) or not _is_flat(optimizer.state_dict()):
+        raise UserError("train.shard cannot save an optimizer that wraps others. Step each by itself, in `state`.")
     state = _unwrapped(optimizer).state
     named = {f"{name}/{key}": value for p, name in names.items() for key, value in state.get(p, {}).items()}
     try:
@@ -46,6 +59,8 @@ def save_optimizer(optimizer: Optimizer, names: dict[nn.Parameter, str], file: P
         number: {key: value for key, value in state.items() if not isinstance(value, DTensor)}
         for number, state in stored["state"].items()
     }
+    # A wrapper's state_dict may leave these out. Tensors that are in both are written once.
+    stored["inner"] = [inner.state_dict()["state"] for inner in inner_optimizers(_unwrapped(optimizer))]
     torch.save(stored, file)
 
 
@@ -57,9 +72,8 @@ def _fit_to_model(states: dict[str, dict[str, Any]], model: nn.Module, shares: P
             if torch.is_tensor(value):  # Copied, so that the file can go.
                 is_per_weight = value.shape == parameters[name].shape
                 states[name][key] = (sharded_like(parameters[name], value) if is_per_weight else value).clone()
-    for path, kind in (
-        dcp.FileSystemReader(shares).read_metadata().state_dict_metadata.items() if shares.exists() else ()
-    ):
+    index = SharesReader(shares).read_metadata().state_dict_metadata if shares.exists() else {}
+    for path, kind in index.items():
         name, _, key = path.rpartition("/")
         if name in states:
             like, size, dtype = parameters[name], kind.size, kind.properties.dtype  # type: ignore[union-attr]
@@ -67,7 +81,7 @@ def _fit_to_model(states: dict[str, dict[str, Any]], model: nn.Module, shares: P
             wanted[path] = states[name][key] = empty
     if wanted:
         with warnings.catch_warnings(action="ignore"):
-            dcp.load(wanted, checkpoint_id=shares, no_dist=True)
+            dcp.load(wanted, storage_reader=SharesReader(shares), no_dist=True)
 
 
 def load_optimizer(optimizer: Optimizer, model: nn.Module, names: dict[nn.Parameter, str], file: Path) -> None:
@@ -80,6 +94,9 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, names: dict[nn.Parame
     if stored.get("kind") != wanted["kind"]:
         say(f"Note: the optimizer is not the one in {file}, so its state starts afresh. The weights carry on.")
         return
+    if "nested" in stored:
+        _unwrapped(optimizer).load_state_dict(copy.deepcopy(stored["nested"]))
+        return
     old_numbers = {name: n for old in old_groups for name, n in zip(old["param_names"], old["params"], strict=True)}
     numbers = {name: n for group in groups for name, n in zip(group["param_names"], group["params"], strict=True)}
     states = {name: stored["state"][old_numbers[name]] for name in numbers if old_numbers.get(name) in stored["state"]}
@@ -91,3 +108,6 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, names: dict[nn.Parame
             group |= {key: old[key] for key in old.keys() - {"params"} if key in unedited or key not in group}
         del group["param_names"]
     _unwrapped(optimizer).load_state_dict(wanted)
+    for inner, state in zip(inner_optimizers(_unwrapped(optimizer)), stored.get("inner", []), strict=False):
+        if not inner.state:
+            inner.load_state_dict(inner.state_dict() | {"state": copy.deepcopy(state)})

@@ -35,6 +35,7 @@ from plainloop.storage.files import (
     write_text,
 )
 from plainloop.storage.identity import (
+    another_run,
     check_folder,
     describe_machine,
     describe_run,
@@ -44,7 +45,7 @@ from plainloop.storage.identity import (
     read_run,
 )
 from plainloop.storage.log import append_lines, cut_back
-from plainloop.storage.old_formats import tidy_format_1
+from plainloop.storage.old_formats import tidy_format_1, with_earlier_defaults
 from plainloop.storage.ownership import (
     CARD,
     check_not_needed,
@@ -58,6 +59,7 @@ from plainloop.storage.report_refresher import ReportRefresher
 from plainloop.storage.rollouts import note_idle_steps, sample_figures, write_samples
 from plainloop.storage.same_rows import other_rows, rows_evaluated, rows_of
 from plainloop.storage.shared_disk import check_shared_disk
+from plainloop.storage.streams import changed_streams, read_so_far
 from plainloop.storage.trackers import start_trackers, track
 from plainloop.tasks.base import Task
 from plainloop.training.meter import gpu_name, peak_memory_gb
@@ -79,17 +81,18 @@ def run_config(accelerator: Accelerator, config: Config, given: Given, overwrite
         with suppress(UserError, OSError):  # RunFolder says what is wrong with it.
             earlier = read_run(Path(config.output_dir))
     [earlier] = broadcast_object_list([earlier])
-    return RunConfig.of(config, given=given, earlier_run=earlier or {})
+    return RunConfig.of(with_earlier_defaults(config, earlier or {}), given=given, earlier_run=earlier or {})
 
 
 def final_models(config: Config) -> list[str]:
     return ["final", "merged"] if config.model.lora and config.model.lora.merge else ["final"]
 
 
-def mark_as_checkpointed(folder: Path) -> None:
+def mark_as_checkpointed(folder: Path, data: RunData) -> None:
     """For any rank, as it goes by the file."""
     run = json.loads((folder / "run.json").read_text(encoding="utf-8"))
-    write_text(folder / "run.json", json.dumps(run | {"checkpointed": True}, indent=1))
+    run |= {"checkpointed": True, "streams": read_so_far(data, run.get("streams", {}))}
+    write_text(folder / "run.json", json.dumps(run, indent=1))
 
 
 class RunFolder:
@@ -109,6 +112,8 @@ class RunFolder:
 
         self.run = describe_run(task, data, loop)
         self.earlier = self._find_earlier() if self.writes else None
+        if self.earlier and (changed := changed_streams(data, self.earlier.get("streams", {}))):
+            raise another_run(self.path, changed)
         self.lock = FileLock(self.path / ".lock", blocking=False)
         # Another process can report on metrics that were passed as objects only if they are means.
         is_portable = len(self.config.given.objects) == len(self.run["python_metrics"])
@@ -240,6 +245,7 @@ class RunFolder:
                 file.unlink()
 
     def _write_run(self) -> None:
+        self.run["streams"] = read_so_far(self.data, (self.earlier or {}).get("streams", {}))
         write_text(self.path / "run.json", json.dumps(self.run, indent=1))
         bad = [
             {"set": data.name, "where": where, "cause": cause}

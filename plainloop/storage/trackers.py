@@ -1,6 +1,7 @@
 """TensorBoard, W&B, MLflow and the rest, through Accelerate. A resumed run continues the same curves."""
 
 import re
+import sys
 import uuid
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from plainloop.config import Config
 from plainloop.errors import UserError, brief
 from plainloop.hashes import digest
 from plainloop.imports import require
+from plainloop.privacy import masked
 
 _REMEDY = "Mend it, or take it out of trackers, and run the same command."
 
@@ -29,6 +31,8 @@ def start_trackers(accelerator: Accelerator, config: Config, ids: dict[str, str]
         "wandb": {"id": ids.setdefault("wandb", uuid.uuid4().hex[:12]), "resume": "allow", "name": folder.name},
         "mlflow": {"run_id": ids.get("mlflow"), "run_name": folder.name},
     }
+    if (command := re.sub(r"(--\S+) ", r"\1=", " ".join(sys.argv))) != masked(command):
+        arguments["wandb"]["settings"] = {"x_disable_meta": True}  # It would store the command line.
     settings = {_safe_name(key): str(value) for key, value in config.flat().items()}
     try:
         accelerator.init_trackers("plainloop", None if first_step or "mlflow" in ids else settings, arguments)

@@ -14,6 +14,7 @@ state_dict() and load_state_dict(state)
     Whatever the task carries from step to step. A checkpoint keeps each rank's.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,9 +41,10 @@ from plainloop.models.layers import in_evaluation_mode
 from plainloop.models.load import frozen_copy, load_model_config, load_tokenizer, position_limit
 from plainloop.models.lora import without_lora_wrapper
 from plainloop.models.quantize import keep_packing
+from plainloop.models.references import describe_reference, recorded_reference
 from plainloop.models.save import save_configs
 from plainloop.models.second import check_second_model, load_second_model
-from plainloop.models.settings import describe_reference, recorded_reference, save_settings, with_saved_settings
+from plainloop.models.settings import read_settings, save_settings, with_saved_settings
 from plainloop.record import Record
 from plainloop.rng import fork_rng, mix_seeds
 from plainloop.runners.base import Runner
@@ -53,13 +55,21 @@ from plainloop.validation import as_written, build
 # Runs a function of a batch on any examples, shared out among the ranks. It returns a row for each, in their order.
 RunOn = Callable[[Callable[[Batch], Tensor], list[Example]], Tensor]
 
+_OF_TRAINER = {
+    "compute_loss": "Make the loss in `score`: see docs/extending.md.",
+    "training_step": "Edit `train_step` in train.py.",
+    "prediction_step": "Evaluation calls `score` and `generate`.",
+    "compute_metrics": "Name a function of yours in eval.metrics.",
+    "create_optimizer": "Edit `make_optimizer` in plainloop/training/optimizer.py.",
+}
+
 
 class Task(ABC):
     auto_class: Any  # The transformers class that loads the model.
     roles: tuple[str, ...]  # The columns that it reads.
     produces: tuple[str, ...] = ()  # What metrics can ask for: "tokens", "text", "labels", "tags" or "choices".
     usual_metrics: tuple[str, ...] = ()
-    best_metric: str | None = None  # What picks best/ if checkpoint.best is unset. None: the loss.
+    best_metric: str | None = None  # What picks best/ if checkpoint.best is unset. None: the first on the output.
     outputs: tuple[str, ...] = ("prediction",)  # The columns that `output` may give.
     answer_role: str | None = None  # The role that the first of a row's `references` fills, if it has no column.
     Options: Any = None  # A dataclass for task_options. The task then has them, checked, as `self.options`.
@@ -72,6 +82,7 @@ class Task(ABC):
     def __init__(self, config: Config) -> None:
         if self.Options is None and config.task_options:
             raise UserError(f"task_options: the task {config.task} has none. Remove them, or give it an Options class.")
+        _refuse_trainers_methods(type(self))
         self.options: Any = build(self.Options, config.task_options, "task_options") if self.Options else None
         check_limits(self.options, "task_options")
         self.config = self.resolve(RunConfig.of(config))
@@ -100,13 +111,13 @@ class Task(ABC):
         self._is_prepared = False
 
     def resolve(self, config: RunConfig) -> RunConfig:
-        """The config with a value for each key that was left unset. It is then `self.config`, and never changes."""
+        """The config with a value for each key that was left unset. `fit_answers` sets the one that needs the data."""
         changes: dict[str, Any] = {"task_options": as_written(self.options)}
         if not config.model.name and self._is_from_the_hub:
             changes["model.name"] = DEFAULT_MODEL
         config = with_defaults(
             updated(config, changes),
-            {"eval.metrics": list(self.usual_metrics), "eval.normalizer": "none", "eval.generate.max_new_tokens": 64},
+            {"eval.metrics": list(self.usual_metrics), "eval.normalizer": "none", "data.split_seed": 0},
         )
         return with_saved_settings(config)
 
@@ -114,6 +125,14 @@ class Task(ABC):
 
     def study(self, sources: list[RowSource]) -> None:  # noqa: B027
         """Look at the data before it is encoded, as a classifier does for its labels."""
+
+    def fit_answers(self, longest: int) -> None:
+        """Unless it is set, the limit on new tokens fits the data's longest answer, and what the model has learnt."""
+        if not hasattr(self, "generate"):
+            return
+        learnt = read_settings(self.config.model).get("generate", {}).get("max_new_tokens") or 0
+        limit = max(longest * 3 // 2 + 16, 64) if longest else learnt or (256 if hasattr(self, "rollout") else 1024)
+        self.config = with_defaults(self.config, {"eval.generate.max_new_tokens": max(limit, learnt)})
 
     @abstractmethod
     def encode(self, fields: Fields) -> list[Example]:
@@ -255,6 +274,15 @@ class Task(ABC):
     def turn_off_dropout(self, model: PreTrainedModel) -> None:
         """Of every kind, for a loss that needs the model's exact probabilities. Call it before step 1."""
         turn_off_dropout(model, self.probe(model))
+
+
+def _refuse_trainers_methods(task: type) -> None:
+    """Unless the task calls one itself, nothing would."""
+    methods = [value for parent in task.__mro__ for value in vars(parent).values() if inspect.isfunction(value)]
+    called = {name for method in methods for name in inspect.unwrap(method).__code__.co_names}
+    for name, advice in _OF_TRAINER.items():
+        if hasattr(task, name) and name not in called:
+            raise UserError(f"{task.__name__} defines {name}, as for Trainer, and it would never be called. {advice}")
 
 
 def generate_in_rounds(

@@ -102,6 +102,8 @@ class CausalLM(LanguageModelTask):
         fields.note(*(note for tokens in sequences for note in tokens.notes))
         self._unknown.note(fields, (n for t in sequences for start, end in t.spans for n in t.ids[start:end]))
         examples = [self.example(tokens) for tokens in sequences]
+        for example in examples:
+            example.answer_tokens = max((end - start for start, end in example.inputs["spans"]), default=0)
         if fields.is_only_trained:
             return examples
         prompt = self.chat.prompt(messages if is_open else messages[: max(answers, default=None)], tools)
@@ -210,6 +212,3 @@ class CausalLM(LanguageModelTask):
             [self.replies.split(example, text, stops) for text in texts]
             for example, texts in zip(batch.examples, groups, strict=True)
         ]
-
-    def target_ids(self, example: Example) -> list[int]:
-        return [token for start, end in example.inputs["spans"] for token in example.inputs["input_ids"][start:end]]

@@ -1,6 +1,5 @@
 """What the tasks with a language-model head share."""
 
-from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,10 +23,6 @@ class LanguageModelTask(Task):
     def output(self, record: Record, examples: list[Example]) -> dict[str, Any]:
         found = {name: getattr(record, name) for name in self.outputs}
         return {name: value for name, value in found.items() if value or name == "prediction"}
-
-    @abstractmethod
-    def target_ids(self, example: Example) -> list[int]:
-        """For bits_per_byte."""
 
 
 def runner_options(task: Task, model: PreTrainedModel) -> RunnerOptions:

@@ -67,8 +67,9 @@ class Seq2Seq(LanguageModelTask):
         ids = self.start + target
         too_long, ids = too_long or self.excess(len(ids) - 1), ids[: self.max_length + 1]
         targets, labelled = len(ids) - len(self.start), reference is not None
+        inputs = inputs | {"decoder_ids": ids}
         return Example(
-            inputs | {"decoder_ids": ids}, size + len(ids), targets, reference, self.start, labelled, too_long
+            inputs, size + len(ids), targets, reference, self.start, labelled, too_long, answer_tokens=targets
         )
 
     def show(self, example: Example) -> str:
@@ -79,9 +80,6 @@ class Seq2Seq(LanguageModelTask):
                 ", ".join(f"{key} {str(value)[:300]}" for key, value in source.items() if key != "base64") or "a clip"
             )
         return f"{source} -> {mark_targets(self.tokenizer, ids, [(len(self.start), len(ids))])}"
-
-    def target_ids(self, example: Example) -> list[int]:
-        return example.inputs["decoder_ids"][len(self.start) :]
 
     def encoder_inputs(self, examples: list[Example]) -> dict[str, Tensor]:
         return pad_inputs([example.inputs["input_ids"] for example in examples], self.pad_id)

@@ -18,14 +18,16 @@ from plainloop.data.batching import Budget, micro_batches, padded_size
 from plainloop.data.order import step_examples
 from plainloop.data.prefixes import shared_prefix, widened
 from plainloop.data.sets import ExampleSet
-from plainloop.errors import UserError
+from plainloop.errors import UserError, first_few
 from plainloop.hardware.memory import is_out_of_memory, out_of_memory_in_step, too_big
 from plainloop.hardware.parallel import Parallel
 from plainloop.hardware.sharding import Sharded
+from plainloop.models.lora import without_lora_wrapper
 from plainloop.tasks.base import Task
 from plainloop.training.compiling import note_unless_compiled
 from plainloop.training.optimizer import note_untrained
 from plainloop.training.steps import call_rollout
+from plainloop.training.sums_check import check_is_a_sum
 
 
 def fit_train_budget(
@@ -33,11 +35,12 @@ def fit_train_budget(
 ) -> Budget:
     """All ranks get the lowest budget that any found. The task's state is left as it was."""
     config, runner = task.config, task.runner_for(parallel.model)
+    _enter_training_mode(parallel.model)
     rows_a_rank = math.ceil(config.train.batch_size / accelerator.num_processes)
     longest = [replace(example, in_training=True) for example in data.longest(rows_a_rank)]
     first_steps = [examples[:rows_a_rank] for examples in islice(step_examples(config, data, 0), 8)]
 
-    with _keeping_state(task):
+    with _keeping_state(task), _keeping_buffers(parallel.model):
         if hasattr(task, "rollout"):
             longest = _try_rollout(accelerator, task, parallel, longest)
             first_steps = [_try_rollout(accelerator, task, parallel, first_steps[0])]
@@ -49,6 +52,10 @@ def fit_train_budget(
             _try_in_lockstep(accelerator, task, parallel.around(objective), longest, budget)
         else:
             budget = _halve_until_it_fits(accelerator, task, objective, [longest, *first_steps], wanted)
+        if not hasattr(task, "step_loss"):
+            cheapest = min(first_steps[0], key=lambda example: example.cost)
+            if 2 * cheapest.cost <= max(budget.tokens, default):  # Otherwise no micro-batch may hold two.
+                check_is_a_sum(accelerator, task, objective, parallel, cheapest)
     if config.train.compile:
         note_unless_compiled()
     return budget
@@ -62,6 +69,16 @@ def _keeping_state(task: Any) -> Iterator[None]:
     yield
     if state is not None:
         task.load_state_dict(state)
+
+
+@contextmanager
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """A batch norm learns from every batch that it sees."""
+    norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+    kept = {buffer: buffer.clone() for module in norms for buffer in module.buffers()}
+    yield
+    for buffer, value in kept.items():
+        buffer.copy_(value)
 
 
 def _try_rollout(accelerator: Accelerator, task: Task, parallel: Parallel, examples: list[Example]) -> list[Example]:
@@ -134,3 +151,11 @@ def _try_in_lockstep(
             raise out_of_memory_in_step(0, budget.tokens) from None
         raise
     objective.zero_grad()
+
+
+def _enter_training_mode(model: nn.Module) -> None:
+    """The model's own flag tells `score` that this is training. Its parts keep the modes that the task gave them."""
+    model.training = without_lora_wrapper(model).training = True
+    resting = {name for name, module in model.named_modules() if not module.training}
+    if outermost := sorted(name for name in resting if name.rpartition(".")[0] not in resting):
+        say(f"These parts stay in evaluation mode, with no dropout: {first_few(outermost, 5)}.")

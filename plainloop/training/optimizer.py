@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from plainloop.config import Train
 from plainloop.console import say
@@ -29,21 +30,36 @@ def make_optimizer(model: nn.Module, options: Train) -> torch.optim.Optimizer:
 def note_peak_rates(optimizer: Optimizer, model: nn.Module, peak_lr_of: Callable[[str], float | None]) -> None:
     """Split the groups by the rates that the task gives, and note each group's rate, which the schedule scales."""
     rates = {parameter: peak_lr_of(name) for name, parameter in model.named_parameters()}
-    groups = []
-    for group in optimizer.param_groups:
-        by_rate: dict[float, list[Any]] = {} if group["params"] else {group["lr"]: []}
-        for parameter in group["params"]:
-            own = rates.get(parameter)
-            by_rate.setdefault(group["lr"] if own is None else own, []).append(parameter)
-        groups += [group | {"params": params, "lr": rate, "peak_lr": rate} for rate, params in by_rate.items()]
-    for group in groups:  # A resumed run tells by this which settings were edited, and which the optimizer moved.
-        group["as_made"] = {key: repr(value) for key, value in group.items() if key != "params"}
-    optimizer.param_groups[:] = groups
+    inner = inner_optimizers(optimizer)
+    for own in inner or [optimizer]:
+        own.param_groups[:] = [part for group in own.param_groups for part in _split_by_rate(group, rates)]
+    if inner:
+        optimizer.param_groups[:] = [group for own in inner for group in own.param_groups]
+
+
+def _split_by_rate(group: dict[str, Any], rates: dict[nn.Parameter, float | None]) -> list[dict[str, Any]]:
+    by_rate: dict[float, list[Any]] = {} if group["params"] else {group["lr"]: []}
+    for parameter in group["params"]:
+        own = rates.get(parameter)
+        by_rate.setdefault(group["lr"] if own is None else own, []).append(parameter)
+    parts = [group, *(dict(group) for _ in list(by_rate)[1:])]  # Others may hold the group, so it stays one of them.
+    for part, (rate, parameters) in zip(parts, by_rate.items(), strict=True):
+        part.update(params=parameters, lr=rate, peak_lr=rate)
+        # A resumed run tells by this which settings were edited, and which the optimizer moved.
+        part["as_made"] = {key: repr(value) for key, value in part.items() if key != "params"}
+    return parts
+
+
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that a wrapper steps. Loading a state gives them new groups, so the wrapper's own may be stale copies."""
+    held = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
+    found = [value for value in tree_leaves(held) if isinstance(value, Optimizer)]
+    return [leaf for own in dict.fromkeys(found) for leaf in inner_optimizers(own) or [own]]
 
 
 def set_rates(optimizer: Optimizer, lr: float, options: Train) -> None:
     """`lr` is where the schedule has brought train.lr. A group with a rate of its own gets the same share of that."""
-    groups = optimizer.param_groups
+    groups = [group for own in (optimizer, *inner_optimizers(optimizer)) for group in own.param_groups]
     rates_differ = len({group["lr"] for group in groups}) > 1
     for group in groups:
         peak = group.setdefault("peak_lr", group["lr"] if rates_differ else options.lr)

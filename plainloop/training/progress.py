@@ -12,6 +12,7 @@ class BestScore:
 
     name: str
     higher_is_better: bool
+    tie_breaker: str | None = None  # A loss. It also stands in until the score has had a value.
 
     def is_better(self, score: float, than: float | None) -> bool:
         if than is None:
@@ -28,16 +29,23 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
     evaluations_since_best: int = 0
+    best_tie_breaker: float | None = None
 
     def note_evaluation(self, scores: dict[str, float], best: BestScore | None) -> bool:
         """Returns whether these scores are the best so far."""
         self.evaluated_step = self.step
-        if best is None or best.name not in scores:
+        if best is None:
             return False
-        if not best.is_better(scores[best.name], self.best_score):
+        score, loss = scores.get(best.name, math.nan), scores.get(best.tie_breaker or "")
+        is_tied = score == self.best_score or (math.isnan(score) and self.best_score is None)
+        if best.name not in scores and (loss is None or not is_tied):
+            return False
+        wins_the_tie = is_tied and loss is not None and (self.best_tie_breaker is None or loss < self.best_tie_breaker)
+        if not (best.is_better(score, self.best_score) or wins_the_tie):
             self.evaluations_since_best += 1
             return False
-        self.best_score, self.best_step, self.evaluations_since_best = scores[best.name], self.step, 0
+        self.best_score = None if math.isnan(score) else score
+        self.best_step, self.best_tie_breaker, self.evaluations_since_best = self.step, loss, 0
         return True
 
     def is_out_of_patience(self, patience: int | None) -> bool:

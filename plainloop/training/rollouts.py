@@ -61,7 +61,7 @@ def sample(
     model: PreTrainedModel,
     examples: list[Example],
     samples: int,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     temperature: float = 1.0,
     sampler: Sampler = draw_tokens,
 ) -> list[list[Sample]]:
@@ -95,7 +95,7 @@ def sample_alone(
     model: PreTrainedModel,
     examples: list[Example],
     samples: int,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     temperature: float = 1.0,
 ) -> list[list[Sample]]:
     """The same on this rank alone, for `score` in an evaluation."""
@@ -122,7 +122,7 @@ def give_rewards(groups: list[list[Sample]], reward: Callable[[list[Record]], li
             drawn.reward, drawn.rewards = found[drawn.prompt_index, drawn.sample]
 
 
-def _prompts(task: CausalLM, examples: list[Example], max_new_tokens: int) -> list[Example]:
+def _prompts(task: CausalLM, examples: list[Example], max_new_tokens: int | None) -> list[Example]:
     if task.config.train.label_smoothing:
         raise UserError("train.label_smoothing has no meaning for a model's own samples. Set it to 0.")
     for example in examples:
@@ -130,6 +130,7 @@ def _prompts(task: CausalLM, examples: list[Example], max_new_tokens: int) -> li
             raise UserError(f"{example.where}: there is no prompt to sample from. Give it `prompt` or `messages`.")
         if example.inputs.keys() & {"image", "audio"}:
             raise UserError(f"{example.where}: samples to train on can be drawn for text alone.")
+    max_new_tokens = max_new_tokens or task.config.eval.generate.max_new_tokens or 0
     room = [task.position_limit - len(example.prompt or []) for example in examples]
     return [replace(e, new_tokens=min(max_new_tokens, most)) for e, most in zip(examples, room, strict=True)]
 

@@ -33,6 +33,8 @@ class StepSums:
 
     def add(self, scores: Scores, batch: Batch) -> None:
         loss = scores.loss.detach()
+        for term in scores.auxiliary.values():
+            loss = loss + (term if loss.ndim else term.sum()).detach()
         self.losses.append(loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32)))
         for name, value in scores.terms().items():
             self.terms[name].append(value)

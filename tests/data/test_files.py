@@ -180,7 +180,9 @@ def test_a_split_by_fraction_is_seeded_and_shares_no_row(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(str(n % 100) for n in range(200)))
 
     def split(seed):
-        train, sets = open_sources(RunConfig(data=Data(str(tmp_path / "a.txt"), eval_fraction=0.1), seed=seed), [])
+        train, sets = open_sources(
+            RunConfig(data=Data(str(tmp_path / "a.txt"), eval_fraction=0.1, split_seed=seed)), []
+        )
         return [[row.data["text"] for row in source] for source in (train, sets["heldout"])]
 
     train, held = split(0)

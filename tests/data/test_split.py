@@ -38,7 +38,7 @@ def test_an_evaluation_map_that_is_edited_stops_a_resume(project, streaming):
     project.module("maps", "def shape(row): return row")
     project.run(**TWO_STEPS)
     project.module("maps", "def shape(row): return row | {'completion': 'a'}")
-    assert "its rows are not those" in project.refusal(train__max_steps=3)
+    assert ("eval: other rows" if streaming else "its rows are not those") in project.refusal(train__max_steps=3)
     project.module("maps", "def shape(row): return dict(row)")
     assert len(project.run(train__max_steps=3).losses()) == 3
 
@@ -94,13 +94,13 @@ def overlapping(project):
 def test_in_a_mix_copies_of_a_row_land_on_one_side(project):
     files = overlapping(project)
     for seed in range(10):
-        train, held = sides(project, data__train=files, seed=seed)
+        train, held = sides(project, data__train=files, data__split_seed=seed)
         assert len(train + held) == 68 and not set(train) & set(held)
 
 
 def test_a_released_run_keeps_its_split(project):
     config = RunConfig.of(
-        project.config(data__train=overlapping(project), data__eval={}, data__eval_fraction=0.3, seed=1)
+        project.config(data__train=overlapping(project), data__eval={}, data__eval_fraction=0.3, data__split_seed=1)
     )
     each = [split_sources([open_source(source, config, [])], 0.3, 1)[0][1] for source in config.data.train_sources]
     resumed = replace(config, earlier_run={"data": {"data.eval.heldout": mix(each).fingerprint}})

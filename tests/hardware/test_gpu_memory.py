@@ -61,6 +61,7 @@ def frozen_types(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.in_ci("nf4")
 def test_under_fp16_the_frozen_model_is_held_and_computed_in_fp16(project, quantize):
     project.keys |= {"model__lora": {}, "model__quantize": quantize}
     assert Job(project.folder, 1, frozen_types, project).values == [({torch.float16}, {torch.float32})]

@@ -47,7 +47,7 @@ def assert_same_run(run, one, models=("final", "best")):
     ],
     ids=["one", "two", "tied", "few rows", "experts", "lora"],
 )
-@pytest.mark.in_ci("two", "lora")
+@pytest.mark.in_ci("lora")
 def test_a_sharded_run_is_the_run_of_one_process(project, model_folder, kind, processes, keys):
     project.keys |= TEXTS | keys | {"model__name": model_folder(kind, dtype="bfloat16"), "train__lr": 1e-3}
     one, run = project.run("one"), project.run(processes=processes, **SHARD)

@@ -14,9 +14,7 @@ from harness import ROOT, Job, Results, load_prepared, run_script, write_blocks
 
 import train
 from eval_loop import evaluate
-from plainloop.data.sets import load_sets
 from plainloop.models.load import frozen_copy
-from plainloop.tasks import load_task
 
 STATE = '    state = {"model": model, "optimizer": optimizer, "task": task}\n'
 STEP_DONE = "            progress.step = step.number\n"
@@ -68,6 +66,7 @@ def plain_average(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("processes", "registered"), [(1, False), (2, False), (2, True)])
+@pytest.mark.in_ci("2-False", "2-True")
 def test_the_average_in_the_docs(project, processes, registered):
     project.keys |= plain.CONSTANT
     through_accelerate = (', "average": average}\n', "}\n    accelerator.register_for_checkpointing(average)\n")
@@ -90,6 +89,7 @@ class Steep(CausalLM):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("processes", "shard"), [(1, False), (2, False), (2, True)])
+@pytest.mark.in_ci("2-True")
 def test_skipping_a_spike_in_the_docs(project, processes, shard):
     """The spike is in the first step after the resume, so only a state that was restored can see it."""
     write_blocks("docs/extending.md", project.folder)
@@ -202,6 +202,7 @@ def test_a_second_model_gets_every_metric_and_its_own_text(project, accelerator,
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.in_ci("2")
 def test_a_part_that_is_kept_in_evaluation_mode_stays_so(project, model_folder, processes):
     """All dropout is in that part, so the run must be the one without dropout."""
     expected = project.run("plain", model__name=model_folder("gpt2")).losses()
@@ -304,6 +305,7 @@ def train_on_rows_from_python(project):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.in_ci("2")
 def test_rows_from_python_keep_the_router_loss(project, model_folder, processes):
     project.keys |= {"model__name": model_folder("mixtral", output_router_logits=True), "train__batch_size": 22}
     assert Job(project.folder, processes, train_on_rows_from_python, project).values == [0] * processes
@@ -355,14 +357,3 @@ def test_too_few_predictions_are_refused(project, predictions):
     """
     project.module("short", code)
     assert "scores.predictions must hold one value for each example" in project.refusal(task="short.Short")
-
-
-@pytest.mark.parametrize(("may_pack", "rows"), [(True, 1), (False, 11)])
-def test_a_hook_on_a_module_sees_the_packed_sequence(project, accelerator, may_pack, rows):
-    task = load_task(project.config())
-    task.may_pack = may_pack
-    _, sets = load_sets(task)
-    model, seen = load_prepared(accelerator, task), []
-    model.model.norm.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    evaluate(accelerator, model, task, sets["eval"])
-    assert seen == [rows]

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from harness import load_prepared
+from harness import load_prepared, watch_calls
 
 import eval_loop
 
@@ -69,8 +69,8 @@ def test_each_group_scores_as_it_does_alone(project):
 def test_groups_add_no_forward_pass(project, accelerator):
     def passes(**keys):
         task, _, sets = project.load(eval__metrics=["rouge"], eval__generate__max_new_tokens=3, **keys)
-        model, calls = load_prepared(accelerator, task), []
-        model.base_model.register_forward_hook(lambda *_: calls.append(1))
+        model = load_prepared(accelerator, task)
+        calls = watch_calls(model.base_model)
         result = eval_loop.evaluate(accelerator, model, task, sets["eval"])
         assert model.training
         return len(calls), len(result.groups)

@@ -18,6 +18,7 @@ def on_gpus(project, processes, **keys):
 @pytest.mark.parametrize(
     "processes", [1, pytest.param(2, marks=pytest.mark.skipif(MOST < 2, reason="Needs two GPUs."))]
 )
+@pytest.mark.in_ci("2")
 def test_fp32_gives_the_run_and_the_texts_of_the_cpu(project, processes):
     project.keys |= {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 8}
     gpu, cpu = on_gpus(project, processes, precision="fp32"), project.run()

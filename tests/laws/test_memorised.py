@@ -53,6 +53,7 @@ def test_seq2seq(project, model_folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["speech", "multimodal"])
+@pytest.mark.in_ci("speech")
 def test_audio(project, model_folder, task):
     clips = [write_clip(project.folder / f"{n}.wav", 0.5 + n, 300 + 2000 * n) for n in range(2)]
     answer, folder = ("text", model_folder("whisper")) if task == "speech" else ("completion", "")

@@ -141,7 +141,7 @@ def test_nohup_is_respected(project):
 
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("slow", ["model", "metric"])
-@pytest.mark.in_ci("model-2", "metric-1")
+@pytest.mark.in_ci("model-2")
 def test_a_stop_does_not_wait_for_a_long_evaluation(project, processes, slow):
     """The signal goes to the last rank alone, and it is the first that would take ten minutes."""
     project.module("moods", METRICS)
@@ -157,6 +157,7 @@ def test_a_stop_does_not_wait_for_a_long_evaluation(project, processes, slow):
 
 
 @pytest.mark.parametrize(("old", "new"), [('"step": 4', '"step": 3'), ('since_best": 0', 'since_best": 9')])
+@pytest.mark.in_ci('"step": 4-"step": 3')
 def test_a_changed_digit_in_the_state_is_noticed(project, old, new):
     run = project.run(code=143, checkpoint__every=2, before=faults.at_step(4, faults.terminate))
     file = run.path / "checkpoints/step-000004/state.json"
@@ -171,6 +172,7 @@ def garble(file, number, text=b"\xff{oops"):
 
 
 @pytest.mark.parametrize("text", [b"\xff{oops", b"[1]"])
+@pytest.mark.in_ci("[1]")
 def test_a_damaged_log_is_mended_from_the_predictions(project, text):
     run = project.run(code=143, before=faults.at_step(2, faults.terminate))
     garble(run.path / "metrics.jsonl", 0, text)
@@ -183,6 +185,7 @@ def test_a_damaged_log_is_mended_from_the_predictions(project, text):
 @pytest.mark.parametrize(
     "accident", [partial(garble, number=3), partial(garble, number=3, text=b"{}"), partial(os.truncate, length=500)]
 )
+@pytest.mark.in_ci("accident0")
 def test_a_damaged_predictions_file_is_named_with_a_remedy_that_works(project, accident):
     run = project.run(eval__every=2)
     accident(file := run.path / "predictions/eval/step-000002.jsonl")
@@ -239,6 +242,7 @@ def train_from_a_script(config, before):
 
 
 @pytest.mark.parametrize(("method", "processes"), [("fork", 1), ("fork", 2), ("spawn", 1), ("spawn", 2)])
+@pytest.mark.in_ci("fork-2", "spawn-1")
 def test_an_error_in_a_users_script_ends_the_process_and_its_workers(project, method, processes):
     """The task holds the model, and a metric's closure."""
     project.module("closure", "from metrics import per_token\ntop = per_token(lambda logits, _: logits.amax(-1))")

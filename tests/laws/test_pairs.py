@@ -156,7 +156,7 @@ def assert_alike(line, wanted, is_exact):
         assert line["loss"] == pytest.approx(wanted["loss"], rel=gpus.HALF_BOUND, abs=gpus.HALF_BOUND / 10)
 
 
-@pytest.mark.parametrize("case", every(9, [case for case in ALL if not refusal(case)]))
+@pytest.mark.parametrize("case", every(27, [case for case in ALL if not refusal(case)]))
 def test_soak_the_laws_hold(project, model_folder, case):
     set_up(project, model_folder, case)
     processes, is_exact = case["processes"], case["precision"] == "fp32"

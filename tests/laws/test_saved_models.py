@@ -76,14 +76,11 @@ def score_every_folder(first, later):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("task", MODELS)
 @pytest.mark.in_ci(
-    "causal_lm-whole",
     "causal_lm-lora-tokens",
     "causal_lm-frozen-tokens",
     "seq2seq-lora",
-    "classification-lora",
     "token_classification-whole",
     "speech-whole",
-    "multimodal-lora",
 )
 def test_every_folder_gives_its_logged_score(project, model_folder, task, variant):
     name = model_folder(MODELS[task]) if MODELS[task] else str(ROOT / "samples/tiny-audio-chat")
@@ -147,7 +144,8 @@ def test_someone_elses_adapter_is_evaluated_as_it_is_and_trained_further(project
 
 def test_an_adapter_that_does_not_fit_its_base_is_refused(project, model_folder):
     folder = project.run(model__lora={"r": 2}).path / "final"
-    (folder / "base_config.json").unlink()
+    for name in ("base_config.json", "base_weights_config.json"):
+        (folder / name).unlink()
     settings = json.loads((folder / "adapter_config.json").read_text())
     settings |= {"base_model_name_or_path": model_folder("llama", num_hidden_layers=3), "target_modules": ["q_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
@@ -182,6 +180,7 @@ def test_with_many_classes_a_metric_gets_every_probability_and_the_file_the_like
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2, "merge": True}])
+@pytest.mark.in_ci("lora1")
 def test_a_parameter_that_a_task_adds_is_saved_and_loaded(project, lora):
     code = """
         import torch
@@ -210,9 +209,9 @@ def test_a_parameter_that_a_task_adds_is_saved_and_loaded(project, lora):
     )
 
 
-def test_an_adapter_says_when_its_base_has_changed(project):
+def test_an_adapter_is_refused_when_its_base_has_changed(project):
     base = project.run("base", train__max_steps=1)
     adapter = project.run("adapter", model__name=str(base.path / "final"), model__lora={"r": 2}, train__max_steps=1)
     assert "has changed" not in project.evaluate("same", model__name=str(adapter.path / "final")).output
     project.run("base", train__max_steps=2)
-    assert "has changed since the adapter" in project.evaluate("other", model__name=str(adapter.path / "final")).output
+    assert "has changed since the adapter" in project.refusal("other", model__name=str(adapter.path / "final"))

@@ -18,6 +18,7 @@ from plainloop.training.optimizer import learning_rate, make_optimizer
 
 
 @pytest.mark.parametrize(("processes", "budget"), [(1, 4096), (1, 1), (2, 80), (3, 4096), (3, 50)])
+@pytest.mark.in_ci("1-4096", "1-1", "3-50")
 def test_any_split_gives_the_plain_training_run(project, processes, budget):
     """22 rows in steps of 5: each epoch ends with 2 rows, fewer than 3 ranks."""
     run = project.run(processes=processes, train__max_batch_tokens=budget, train__epochs=2, **plain.CONSTANT)

@@ -75,6 +75,7 @@ def check(name, chat, messages, tools):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.in_ci(*NAMES[::3])
 def test_a_template_gives_the_right_targets_and_its_replies_are_read_back(name):
     tokenizer = tokenizer_for(name)
     for switches in SWITCHES:
@@ -93,6 +94,7 @@ def test_a_template_gives_the_right_targets_and_its_replies_are_read_back(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.in_ci(*NAMES[::3])
 def test_calls_are_compared_by_name_and_arguments(name):
     chat = Chat(tokenizer_for(name), {})
     if not can_write(chat, CONVERSATIONS["call"], TOOLS):

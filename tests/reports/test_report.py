@@ -364,8 +364,8 @@ def test_a_ranking_says_that_seeds_were_not_tested_and_where_a_class_is_behind(t
 def test_seeds_are_compared_on_one_split(project):
     project.keys |= {"data__eval": {}, "data__eval_fraction": 0.5, "train__max_steps": 1}
     with pytest.raises(UserError, match=r"same data\.split_seed"):
-        report([project.run(f"moved{seed}", seed=seed).path for seed in (1, 2)], [], [])
-    assert "2 seeds" in report([project.run(f"s{seed}", seed=seed, data__split_seed=0).path for seed in (1, 2)], [], [])
+        report([project.run(f"moved{seed}", data__split_seed=seed).path for seed in (1, 2)], [], [])
+    assert "2 seeds" in report([project.run(f"s{seed}", seed=seed).path for seed in (1, 2)], [], [])
 
 
 def test_a_metric_that_sets_rows_against_each_other_gets_no_interval(tmp_path):

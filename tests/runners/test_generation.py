@@ -15,6 +15,7 @@ def one_at_a_time(folder, rows, **options):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma2", "mamba"])
+@pytest.mark.in_ci("llama", "gemma2", "mamba")
 def test_each_text_is_what_the_row_gives_alone(project, model_folder, kind):
     """After some training, rows stop at different lengths, on a token that the model's config does not list."""
     keys = {"train__epochs": 6, "train__lr": 0.01, "eval__generate__repetition_penalty": 1.3}

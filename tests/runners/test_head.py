@@ -73,7 +73,14 @@ def test_nothing_of_vocabulary_width_is_kept_for_the_backward_pass(project, acce
 def test_a_model_that_changes_its_logits_in_an_unknown_way_uses_its_own(project, accelerator, capsys):
     task, data, _ = project.load()
     model, examples = task.load_model(), list(data)
-    model.register_forward_hook(lambda module, inputs, output: setattr(output, "logits", output.logits * 2))
+    forward = model.forward
+
+    def doubled(*arguments, **options):
+        output = forward(*arguments, **options)
+        output.logits = output.logits * 2
+        return output
+
+    model.forward = doubled
     with evaluating(accelerator, model, task):
         scores = task.score(model, Batch(examples, task.collate(examples)))
         expected = plain.loss(model, task.tokenizer, project.train_rows)

@@ -190,6 +190,7 @@ def say_when_padding_is_left_out():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.in_ci("True")
 def test_no_hook_of_a_run_is_taken_for_a_users(project, model_folder, shard):
     rows = [{"text": "a cat" + " 7" * 150 * (n % 4 == 0), "label": n % 2} for n in range(32)]
     use(project, rows, task="classification", model__name=model_folder("bert"), model__lora={"r": 2})

@@ -40,7 +40,6 @@ def _cuda_answers(kind):
         "is_available": True,
         "is_initialized": False,
         "is_current_stream_capturing": False,
-        "is_bf16_supported": major >= 8,
         "device_count": 1,
         "current_device": 0,
         "get_device_name": kind.name,
@@ -83,7 +82,9 @@ def _ddp_on_the_cpu(start=DistributedDataParallel.__init__):
 def stand_in(kind="bf16"):
     answers = _cuda_answers(KINDS[kind])
     changes = [patch.object(torch.cuda, name, _answering(answer)) for name, answer in answers.items()]
+    has_bf16 = KINDS[kind].capability >= (8, 0)
     changes += [
+        patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=True: has_bf16 or including_emulation),
         patch.object(torch.accelerator, "is_available", _answering(True)),
         patch.object(torch.accelerator, "current_accelerator", _answering(torch.device("cuda"))),
         patch.object(torch.accelerator, "current_device_index", _answering(0)),

@@ -21,6 +21,7 @@ def test_a_run_folder_of_format_1_resumes_and_reports(project):
 
 @pytest.mark.parametrize("name", ["finished", "lora", "classes", "lora-classes"])
 @pytest.mark.slow
+@pytest.mark.in_ci("finished", "lora-classes")
 def test_format_1_resumes_extends_reports_and_compares(project, name):
     shutil.copytree(ROOT / "tests/format-1", home := project.folder / "old")
     shutil.copytree(home / name, home / "untouched")

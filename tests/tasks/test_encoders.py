@@ -62,7 +62,7 @@ def queries(project, model_folder):
     for number, row in enumerate(rows):
         row |= {"negatives": [other["completion"] for other in others[: number % 3]] + ["a cat"] * (number % 5 == 0)}
         row |= {"positive": "a cat"} if number % 4 == 0 else {}
-    use(project, rows, task=EMBEDDING, model__name=model_folder("bert", initializer_range=0.3))
+    use(project, rows, task=EMBEDDING, model__name=model_folder("bert", template=False, initializer_range=0.3))
     return rows
 
 

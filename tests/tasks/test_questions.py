@@ -56,6 +56,7 @@ def test_choices_are_scored_as_the_harness_does(project, real_data, name, shots)
 
 @pytest.mark.parametrize(("kind", "processes"), [("llama", 1), ("llama", 3), ("mamba", 2)])
 @pytest.mark.slow
+@pytest.mark.in_ci("llama-3")
 def test_questions_beside_ordinary_rows_in_a_training_run(project, model_folder, kind, processes):
     choices, questions = ["the cat", "the cat sat", "a dog"], []
     for number, row in enumerate(project.eval_rows):
@@ -209,7 +210,7 @@ def test_pass_at_k_is_a_count_over_all_subsets(right, data):
 
 
 @pytest.mark.parametrize(
-    ("samples", "right"), [(["a=1", "b=2", "c=2"], 1), (["=1", "=2"], 0), (["?", "?", "=2"], 1), (["?"], 0)]
+    ("samples", "right"), [(["a=1", "b=2", "c=2"], 1), (["=1", "=2"], 0.5), (["?", "?", "=2"], 1), (["?"], 0)]
 )
 def test_the_vote_is_on_extracted_answers(samples, right):
     record = Record(prediction=samples[0], reference="2", samples=samples)
@@ -218,6 +219,7 @@ def test_the_vote_is_on_extracted_answers(samples, right):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "mamba"])
 @pytest.mark.slow
+@pytest.mark.in_ci("gemma2")
 def test_a_sample_is_fixed_by_the_seed_the_row_and_its_number(project, model_folder, kind):
     project.keys |= {
         "model__name": model_folder(kind),

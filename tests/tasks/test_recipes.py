@@ -8,7 +8,7 @@ import plain
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ROOT, load_prepared
+from harness import ROOT, load_prepared, watch_calls
 from plain import check_every_split
 from scipy import stats
 from task_rows import classifier, use
@@ -185,13 +185,13 @@ def test_the_dpo_reference_is_the_first_model_after_a_resume_too(project, pairs,
 
 def test_dpo_under_lora_holds_no_second_model_and_computes_a_prompt_once(project, pairs, accelerator):
     task, data, _ = project.load(model__lora={"r": 2})
-    model, example, tokens = load_prepared(accelerator, task), next(iter(data)), []
+    model, example = load_prepared(accelerator, task), next(iter(data))
     shared = set(task.reference.parameters()) & set(model.parameters())
     assert shared == {parameter for name, parameter in model.named_parameters() if "lora" not in name}
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    calls = watch_calls(model.get_input_embeddings())
     task.score(model, Batch([example], task.collate([example])))
     answers = [len(task.tokenizer(pairs[0][role])["input_ids"]) for role in ("chosen", "rejected")]
-    assert tokens[0] <= len(plain.prompt_ids(task.tokenizer, pairs[0])) + sum(answers)
+    assert calls[0][0].numel() <= len(plain.prompt_ids(task.tokenizer, pairs[0])) + sum(answers)
 
 
 def test_pairs_written_as_messages_give_the_same_tokens(project, pairs):

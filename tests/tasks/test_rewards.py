@@ -12,7 +12,7 @@ import faults
 import plain
 import pytest
 import torch
-from harness import ROOT, evaluating, load_prepared, write_blocks
+from harness import ROOT, evaluating, load_prepared, watch_calls, write_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretend_gpu import counting
@@ -281,11 +281,10 @@ def test_work_for_each_token_does_not_depend_on_the_samples(project, accelerator
 
 def test_a_prompt_is_computed_once_for_all_its_samples(project, accelerator):
     task, model, examples = sampling(project, accelerator)
-    tokens = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    calls = watch_calls(model.get_input_embeddings())
     with evaluating(accelerator, model, task):
         sample(task, model, examples[:1], 8, 3)
-    assert tokens[0] == len(examples[0].prompt) and len(tokens) == 3
+    assert calls[0][0].numel() == len(examples[0].prompt) and len(calls) == 3
 
 
 def test_steps_that_teach_nothing_make_no_update_and_get_a_note(project):

@@ -17,6 +17,7 @@ def score_of(project, folder, name="again", **keys):
 @pytest.mark.slow
 @pytest.mark.usefixtures("pairs")
 @pytest.mark.parametrize("keys", [{}, {"model__lora": {"r": 2}}])
+@pytest.mark.in_ci("keys1")
 def test_dpo_with_gradient_checkpointing(project, keys):
     run = project.run(**keys, **TWO_STEPS, train__gradient_checkpointing=True)
     assert run.losses() == pytest.approx(project.run("without", **keys, **TWO_STEPS).losses(), abs=1e-5)

@@ -33,6 +33,7 @@ def mean_loss(outputs_and_counts):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 @pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.in_ci("2-t5")
 def test_seq2seq(project, model_folder, kind, beams):
     rows = [{"source": row["prompt"], "target": row["completion"]} for row in project.eval_rows]
     use_for_both(project, rows, task="seq2seq", model__name=model_folder(kind), eval__metrics=["rouge"])
@@ -48,7 +49,7 @@ def test_seq2seq(project, model_folder, kind, beams):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "labels"), [("bert", ["no", "yes", "NA"]), ("bert", [10, 2, 0]), ("llama", "ab")])
-@pytest.mark.in_ci("bert-labels1", "llama-ab")
+@pytest.mark.in_ci("bert-labels1")
 def test_classification_of_pairs(project, model_folder, kind, labels):
     rows = [
         {"text": row["prompt"], "text_pair": row["completion"], "label": labels[n % len(labels)]}

@@ -226,7 +226,7 @@ def test_the_notebook_runs_in_a_kernel_and_an_edited_loss_trains_again(project, 
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": project.folder}}).execute()
     said = ["".join(output.get("text", "") for output in cell.outputs) for cell in notebook.cells[first:]]
     assert "Nothing was changed" in said[1] and "REFUSED" in said[3] and "Focal, which was passed" in said[3]
-    assert "loss on" in notebook.cells[-1].outputs[-1]["data"]["text/plain"]
+    assert "right_team on held" in notebook.cells[-1].outputs[-1]["data"]["text/plain"]
     plain_run, edited = (Results(project.folder / f"runs/{name}") for name in ("notebook", "focal"))
     assert edited.losses() == pytest.approx(plain_run.losses(), abs=1e-4)  # With that exponent, it is the plain loss.
 
