@@ -46,5 +46,6 @@ gpu-wheels:
 # The copy in .venv marks a requirements file as installed.
 .venv/%.txt: %.txt requirements.txt requirements-optional.txt constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement $< --constraint constraints.txt
+	$(BIN)/pip install --quiet --no-compile --requirement $< --constraint constraints.txt
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true  # On all cores. Not every file is meant to compile.
 	cp $< $@

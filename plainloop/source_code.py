@@ -36,7 +36,9 @@ def describe_code(modules: Iterable[str], named: Iterable[str] = ()) -> Code:
         if name in seen:
             continue
         seen.add(name)
-        pending.append(name.rpartition(".")[0])
+        pending.append(parent := name.rpartition(".")[0])
+        if name not in sys.modules and parent in sys.modules and "__path__" not in vars(sys.modules[parent]):
+            continue  # It is a name in a module.
         file = find_source(name)
         if file is None:
             pending += _within_reach_of(sys.modules[name]) if is_in_memory_only(name) else []
