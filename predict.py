@@ -62,11 +62,12 @@ def label_file(evaluator: Evaluator, model: PreTrainedModel, questions: Question
         say(output.finish())
 
 
-def predict(names: list[str], flags: list[str]) -> None:
+def predict(names: list[str], flags: list[str], hidden: dict[str, list[str]]) -> None:
     if len(names) not in (1, 3):
         raise UserError(f"Give MODEL INPUT OUTPUT, or MODEL alone, before any flags.\n\n{__doc__}")
     name, *files = names
     config, overwrite = config_for_predicting(name, files[0] if files else None, flags)
+    hidden |= config.credentials()
     accelerator = Accelerator(**accelerator_options(config.precision))
     configure_process(accelerator, config)
     if files:
@@ -91,9 +92,9 @@ def main(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(__doc__)
         return 0
-    with ignore_broken_pipe(), exit_on_error():
+    with ignore_broken_pipe(), exit_on_error() as hidden:
         try:
-            predict(names, flags=arguments[len(names) :])
+            predict(names, arguments[len(names) :], hidden)
         except KeyboardInterrupt:
             say("\nStopped. The same command goes on." if len(names) == 3 else "\nStopped.")
             return 130

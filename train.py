@@ -255,8 +255,9 @@ def fit(
 
 
 def main(arguments: list[str]) -> int:
-    with ignore_broken_pipe(), exit_on_error():
+    with ignore_broken_pipe(), exit_on_error() as hidden:
         command = parse_arguments(arguments, demo=DEMO)
+        hidden |= command.config.credentials()
         return train(command.config, check_only=command.check_only, overwrite=command.overwrite)
 
 

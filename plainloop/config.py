@@ -12,7 +12,7 @@ import yaml
 
 from plainloop.errors import UserError
 from plainloop.limits import check_limits
-from plainloop.privacy import without_credentials
+from plainloop.privacy import credentials_in, without_credentials
 from plainloop.yaml_files import Dumper
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -296,9 +296,15 @@ class Config:
 
     def as_dict(self) -> dict[str, Any]:
         """As it is stored, shown and compared: without any credential."""
+        return without_credentials(self._plain_values())
+
+    def credentials(self) -> dict[str, list[str]]:
+        """The texts that `as_dict` leaves out, by dotted key."""
+        return credentials_in(self._plain_values())
+
+    def _plain_values(self) -> dict[str, Any]:
         values = {key.name: getattr(self, key.name) for key in fields(Config)}
-        plain = {name: asdict(value) if is_dataclass(type(value)) else value for name, value in values.items()}
-        return without_credentials(plain)
+        return {name: asdict(value) if is_dataclass(type(value)) else value for name, value in values.items()}
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""

@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -61,10 +62,14 @@ def blame(error: BaseException) -> str:
 
 
 @contextmanager
-def exit_on_error() -> Iterator[None]:
-    """Show a failure once and end this process at once. The launcher then ends the other ranks."""
+def exit_on_error() -> Iterator[dict[str, list[str]]]:
+    """Show a failure once and end this process at once. The launcher then ends the other ranks.
+
+    Credentials that are put into the yielded dict are kept out of the message.
+    """
+    hidden: dict[str, list[str]] = {}
     try:
-        yield
+        yield hidden
     except HelpShown:
         raise
     except Abandoned as stop:
@@ -73,9 +78,9 @@ def exit_on_error() -> Iterator[None]:
         finally:
             os._exit(128 + stop.signal)
     except FAILURES as error:
-        message = f"\nError: {error}" if isinstance(error, UserError) else masked(traceback.format_exc())
+        message = f"\nError: {error}" if isinstance(error, UserError) else traceback.format_exc()
         try:
-            _print_once(message)
+            _print_once(masked(message, chain(*hidden.values())))
         finally:
             os._exit(1)  # A clean shutdown would wait for ranks that are themselves waiting for this one.
 

@@ -26,7 +26,8 @@ def restoring_in_children(handlers: dict[Any, Any]) -> Iterator[None]:
     def hold() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, active)
 
-    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
+    if hasattr(os, "fork"):
+        os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
     try:
         yield
     finally:

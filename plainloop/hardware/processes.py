@@ -1,6 +1,7 @@
 """Start the processes right: what Accelerator is given, and what is checked and set once it exists."""
 
 import logging
+import math
 import os
 from datetime import timedelta
 from typing import Any
@@ -68,11 +69,21 @@ def configure_process(accelerator: Accelerator, config: Config) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each shape, and every batch has a new one.
 
 
+def _is_launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+
+
+def seconds_before_a_kill() -> float:
+    """How long the launcher waits after a stop signal."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
+    return 5 if _is_launched() else math.inf
+
+
 def _threads_asked_for() -> int:
     """The user's OMP_NUM_THREADS. A launcher sets that to 1 by itself, so under one, its own environment counts."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
-    if is_launched and asked == "1":
+    if _is_launched() and asked == "1":
         asked = psutil.Process(os.getppid()).environ().get("OMP_NUM_THREADS", "")
     first = asked.partition(",")[0].strip()
     return int(first) if first.isdecimal() else 0

@@ -18,6 +18,7 @@ from accelerate.utils import broadcast_object_list
 from plainloop.data.workers import STOP_SIGNALS
 from plainloop.errors import Abandoned
 from plainloop.hardware.forks import restoring_in_children
+from plainloop.hardware.processes import seconds_before_a_kill
 from plainloop.hardware.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -97,12 +98,16 @@ class StopSignal:
                     return _signal_main_thread()
 
     @contextmanager
-    def insisting(self, last_resort: Callable[[], None]) -> Iterator[None]:
+    def insisting(self, can_save_now: Callable[[], bool], last_resort: Callable[[], None]) -> Iterator[None]:
         """A signal ends overdue work with Abandoned. Where that cannot be raised, a thread calls `last_resort`."""
         left = threading.Event()
 
         def insist() -> None:
+            waited = 0.0
             while not left.wait(0.2):
+                waited += 0.2 if self.number else 0
+                if waited > seconds_before_a_kill() / 3 and can_save_now():  # The rest of the time is for saving.
+                    self.watchdog.hurry()
                 if self.number and self.watchdog.is_overdue:
                     _signal_main_thread()
                     if not left.wait(SECONDS_TO_ANSWER) and self.watchdog.is_overdue:

@@ -23,6 +23,7 @@ class Watchdog:
         self.kind: Hashable = None
         self.started = math.inf
         self.timer: threading.Timer | None = None
+        self.is_hurried = False
 
     def start(self, name: str, variant: Hashable = None) -> None:
         self.kind, self.started = (name, variant), time.monotonic()
@@ -37,7 +38,7 @@ class Watchdog:
             self.usual[self.kind] = max(self.usual.get(self.kind, 0), time.monotonic() - self.started)
             self.timer.cancel()
             faulthandler.cancel_dump_traceback_later()
-        self.timer, self.started = None, math.inf
+        self.timer, self.started, self.is_hurried = None, math.inf, False
 
     def each(self, items: Iterable[T], name: str, variant: Hashable) -> Iterator[T]:
         """Times the making of each item together with the work on it."""
@@ -53,12 +54,17 @@ class Watchdog:
     @property
     def is_overdue(self) -> bool:
         """Whether a stop signal has waited for this work long enough."""
-        return time.monotonic() - self.started > max(SECONDS_TO_FINISH, 3 * self.usual.get(self.kind, 10))
+        allowed = 0 if self.is_hurried else max(SECONDS_TO_FINISH, 3 * self.usual.get(self.kind, 10))
+        return time.monotonic() - self.started > allowed
+
+    def hurry(self) -> None:
+        """The work at hand is overdue from now on."""
+        self.is_hurried = self.timer is not None
 
     def allow_more_time(self) -> None:
         """For work that was slow, but is now about to end."""
         if self.is_overdue:
-            self.started = time.monotonic()
+            self.started, self.is_hurried = time.monotonic(), False
 
 
 def _say_where(name: str, seconds: float) -> None:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from plainloop.models.lora import has_adapter, without_lora_wrapper
 from plainloop.models.weights import restore
 from plainloop.notebook.held_model import name_held_model
 from plainloop.notebook.objects import name_objects
+from plainloop.privacy import masked
 from plainloop.reports.runs import Run
 from plainloop.reports.verdict import study_run
 from plainloop.runners.attention import has_packed_attention, use_packed_attention
@@ -79,7 +81,8 @@ def fitting(accelerator: Accelerator, config: Config, given: Given) -> Iterator[
     except UserError as error:
         if copied and accelerator.is_main_process and not _began_from(Path(config.output_dir), copied):
             remove(copied)
-        raise UserError(_for_python(str(error), is_held=given.model is not None)) from error.__cause__
+        message = masked(str(error), chain(*config.credentials().values()))
+        raise UserError(_for_python(message, is_held=given.model is not None)) from error.__cause__
     finally:
         for tracker in accelerator.trackers:
             tracker.finish()

@@ -85,9 +85,16 @@ def _describe(model: PreTrainedModel) -> dict[str, str]:
         "layers or their dropout": [[type(module).__name__, _numbers(module)] for module in modules.values()],
         "config": settings,
         "generation config": {key: value for key, value in generating.items() if key not in _SET_ON_LOADING},
-        "hooks": [hash_object(hook) or uuid.uuid4().hex for hook in users_hooks(model)],
+        "hooks": [hash_object(hook) or uuid.uuid4().hex for hook in _users_functions(model)],
     }
     return {name: digest(repr(value)) for name, value in facts.items()}
+
+
+def _users_functions(model: PreTrainedModel) -> list[Any]:
+    """Hooks on modules and on weights, and methods that were replaced."""
+    on_weights = [hook for weight in model.parameters() for hook in (weight._backward_hooks or {}).values()]
+    replaced = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
+    return [*users_hooks(model), *on_weights, *replaced]
 
 
 def _numbers(module: torch.nn.Module) -> dict[str, float]:

@@ -59,7 +59,7 @@ class Output:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.lock.acquire()
             job = self._describe_job()
-            if earlier := self._earlier(job):
+            if (earlier := self._earlier(job)) and earlier["rows"]:
                 self.progress = earlier
                 say(f"Going on after row {earlier['rows']}.")
             else:

@@ -79,7 +79,9 @@ class Viewer:
     def view(self, change: Change, with_pictures: bool = True) -> View:
         line = change.lines[-1]
         values, about = line.get("values", {}), line.get("columns", {}) | line.get("group", {})
-        view = View(change, {name: shown(value)[:80] for name, value in about.items() if value is not None})
+        view = View(
+            change, {name: shown(without_folders(value))[:80] for name, value in about.items() if value is not None}
+        )
         fields = Fields(change.row, self.run.config.data.columns, training=False) if change.row else None
         if "words" in values and fields and fields.has("tokens"):
             view.outputs = self._tagged(change, [as_text(word, "tokens") for word in fields.items("tokens")])

@@ -178,13 +178,17 @@ class Checkpoints:
         """After an error, or a signal to a step that hangs, save the last complete step if that can be done exactly."""
         self.stop = stop
         try:
-            with stop.insisting(lambda: self._save_and_exit(stop.number)):
+            with stop.insisting(self._can_save_now, lambda: self._save_and_exit(stop.number)):
                 yield
         except BaseException:
             with suppress(Exception), self.lock:  # The first error is the one to show.
                 if self.unsaved:
                     self._rescue(self.unsaved)
             raise
+
+    def _can_save_now(self) -> bool:
+        """Whether this rank alone could save the last whole step, in the middle of the next."""
+        return bool(self.unsaved) and not self.folder.needs_every_rank and not self._parts()[1]
 
     def _save_and_exit(self, signal: int) -> None:
         """From a thread, as the main one is stuck in native code, or waits for a rank that is."""

@@ -204,7 +204,8 @@ def _changes(old_config: Config, old: dict[str, Any], new_config: Config, new: d
     ]
     changes += [f"the tokenizer's {key}" for key in ("vocabulary", "chat_template") if old[key] != new[key]]
     edits, old_edits = new["model_edits"], old.get("model_edits", new["model_edits"])
-    changes += [f"the model's {key}" for key in old_edits | edits if old_edits.get(key) != edits.get(key)]
+    if old_config.model.name == new_config.model.name:  # Otherwise it is another model altogether.
+        changes += [f"the model's {key}" for key in old_edits | edits if old_edits.get(key) != edits.get(key)]
     if new["total_steps"] < old["total_steps"]:
         changes.append(
             f"train.epochs or train.max_steps: {old['total_steps']} -> {new['total_steps']} steps (a run can only grow)"

@@ -15,11 +15,12 @@ from transformers import PreTrainedModel
 
 from plainloop.batch import Sample
 from plainloop.config import Config, Given, RunConfig
-from plainloop.console import lost_rows, say
+from plainloop.console import lost_rows, printable, say
 from plainloop.errors import UserError
 from plainloop.evaluation.catalog import Catalog
 from plainloop.evaluation.results import EvalResult, show_evaluation
 from plainloop.gather import failing_together
+from plainloop.privacy import masked
 from plainloop.runners.kernels import describe_kernels, uses_kernels
 from plainloop.source_code import changed_code
 from plainloop.startup.data import RunData
@@ -225,7 +226,12 @@ class RunFolder:
         run["checkpointed"] = progress.step > 0
         run["lists_bad_rows"] = run["lists_bad_rows"] or earlier.get("lists_bad_rows", False)
         self._write_run()  # First, so that a folder with any of our files in it has this one.
-        write_text(self.path / "config.yaml", self.config.to_yaml())
+        heading = ""
+        if keys := ", ".join(self.config.credentials()):
+            note = printable(masked(f"Credentials are neither stored nor compared. Found in {keys}."))
+            say(note)
+            heading = f"# {note} To run this file, give them again.\n"
+        write_text(self.path / "config.yaml", heading + self.config.to_yaml())
         start_trackers(accelerator, self.config, run["trackers"], progress.step + 1 if resumed else 0)
         self._write_run()
 

@@ -31,7 +31,8 @@ def check_is_a_sum(
     has_other_terms = is_exact and abs(two - 2 * one) > 1e-3 * (abs(one) + example.targets)
     if is_a_mean or has_other_terms:
         raise UserError(
-            f"The objective is no sum over the batch: it is {one:.4g} for one row, and {two:.4g} for two copies of it. "
+            f"The objective is no sum over the batch: two copies of a row give {two:.6g}, where {2 * one:.6g} is due. "
             "The loop divides by the whole step's targets, so a mean would be divided twice. Sum each term over its "
-            "rows or tokens. To compare rows with each other, define `step_loss`: see docs/extending.md."
+            "rows or tokens, and multiply a penalty on weights by the batch's targets. To compare rows with each "
+            "other, define `step_loss`: see docs/extending.md."
         )

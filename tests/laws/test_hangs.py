@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
 import faults
 import pytest
-from harness import Results
+from harness import ROOT, Results
 
 from plainloop.hardware import heartbeat, signals, watchdog
 from plainloop.tasks.causal_lm import CausalLM
@@ -112,6 +113,20 @@ def test_the_others_do_not_wait_for_a_machine_that_has_died(project, dead):
     job.kill()
     assert "has been silent" in job.output and job.ranks[1 - dead].exitcode == 143
     assert Results(project.folder / "run").checkpoints() == [2]
+
+
+def be_launched_and_patient():
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = "NO"
+    watchdog.SECONDS_TO_FINISH = 600
+
+
+def test_under_the_launcher_a_slow_step_is_given_up_in_time(project):
+    slow = faults.at_step(3, faults.together(faults.terminate, faults.pause))
+    assert project.run(code=143, before=faults.together(be_launched_and_patient, slow)).checkpoints() == [2]
+
+
+def test_the_slurm_script_ends_every_machine_when_one_fails():
+    assert re.findall(r"(?m)^srun (\S+)", (ROOT / "docs/several-gpus.md").read_text()) == ["--kill-on-bad-exit"]
 
 
 def test_a_model_with_a_temperature_alone_is_saved_as_it_was(project):

@@ -34,11 +34,14 @@ JUDGED = """
         def prepare(self, model):
             super().prepare(model)
             assert self.options.api_key in self.options.judge["url"], "The task itself gets them."
+            if self.config.seed:
+                raise ConnectionError(f"refused {self.options.api_key}")
 """
 
 
 def hiding_places(secret):
-    named = dict.fromkeys(["token", "hf_token", "api_key", "X-Api-Key", "password", "client_secret"], secret)
+    named = dict.fromkeys(["token", "hf_token", "api_key", "X-Api-Key", "password", "clientSecret", "db_pass"], secret)
+    named |= {"api_keys": [secret], "dsn": f"host=db.test password={secret}", "odd": f"https://me:a/{secret}@a.test"}
     urls = {"url": f"https://me:{secret}@judge.test/v1", "signed": [f"https://judge.test/?a=1&access_token={secret}"]}
     return named | urls | {"headers": {"Authorization": f"Bearer {secret}"}, "note": f"use hf_{secret * 3}"}
 
@@ -83,6 +86,8 @@ def test_a_secret_is_in_no_file_and_no_output_and_a_new_one_resumes(project):
     output += report([run.path], [], [])
     output += project.refusal("hub", model__kwargs={"token": SECRET}, **keys)
     output += project.refusal("url", data__train=places["url"], **keys)
+    output += project.run("quoted", code=1, seed=1, **keys).output
+    assert "refused ***" in output and "Found in model.chat_template_kwargs.token" in output
     assert "HF_TOKEN" in output and SECRET not in output
     assert not files_with(SECRET, run.path, Path(os.environ["HF_DATASETS_CACHE"]))
     assert "https://judge.test/v1" in (run.path / "config.yaml").read_text()
@@ -98,6 +103,7 @@ def test_a_stored_run_that_holds_a_token_goes_on_without_it(project):
 def test_what_only_looks_like_a_credential_is_kept():
     values = {"eos_token": "<|end_1|>", "stop_token": "Observation", "max_tokens": 5, "key": "id", "author": "me"}
     values |= {"url": "https://a.test/b@c?page=2", "reward": {"my.keeps_secret": 1.0}, "token": None}
+    values |= {"sort_key": "length_v3_norm", "port": "https://a.test:8080/b@c", "pass_at": 2, "monkey": "capuchins"}
     assert without_credentials(values) == values
 
 

@@ -76,13 +76,17 @@ def fit_edited_models(project):
         run(lambda model: setattr(model.model.layers[0].self_attn, "attention_dropout", 0.2)),
         run(lambda model: setattr(model.config, "rms_norm_eps", 0.1)),
         run(lambda model: model.train().model.layers[0].eval()),
+        run(lambda model: model.lm_head.weight.register_hook(lambda gradient: gradient * 0)),
+        run(lambda model: setattr(model.model.norm, "forward", lambda states: states)),
     ]
 
 
 def test_a_held_model_is_known_by_more_than_its_weights(project):
     first, again, *changed = Job(project.folder, 1, fit_edited_models, project).values[0]
     assert first == again == "done"
-    for message, words in zip(changed, ["frozen", "dropout", "config", "evaluation mode"], strict=True):
+    for message, words in zip(
+        changed, ["frozen", "dropout", "config", "evaluation mode", "hooks", "hooks"], strict=True
+    ):
         assert "holds another run" in message and words in message
 
 
