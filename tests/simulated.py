@@ -20,7 +20,7 @@ def skip_the_slow_parts(monkeypatch):
     """For tests with hundreds of runs: nothing waits for the disk, and no config is parsed again."""
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     monkeypatch.setattr("plainloop.config.Config.to_yaml", lambda config: "")
-    monkeypatch.setattr("plainloop.reports.runs.load_config", CONFIGS.pop)
+    monkeypatch.setattr("plainloop.storage.old_formats.load_config", CONFIGS.pop)
 
 
 def write_run(path, rows, evaluations, metrics=(), vocabulary="same", **options):
