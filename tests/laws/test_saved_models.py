@@ -175,7 +175,7 @@ def test_with_many_classes_a_metric_gets_every_probability_and_the_file_the_like
         assert len(kept := line["values"]["probabilities"]) == 10 and next(iter(kept)) == line["prediction"]
     report([run.path], ["accuracy"], [])
     assert Results(run.path / "rescored").scores()["classes"] == 2000
-    with pytest.raises(UserError, match="only the 10 likeliest"):
+    with pytest.raises(UserError, match="only the likeliest were stored"):
         report([run.path], ["every.again"], [])
 
 

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.soak
-def test_one_process_uses_every_core(project):
-    Launch(["train.py", *project.flags(threads=None)], OMP_NUM_THREADS="1").wait()
+def test_one_process_uses_every_core(project, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # The launcher then sets it to 1.
+    Launch(["train.py", *project.flags(threads=None)]).wait()
     cores = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))
     assert f"{cores} threads each" in json.loads((project.folder / "run/run.json").read_text())["machine"]["hardware"]
 
