@@ -14,7 +14,6 @@ from accelerate.utils import broadcast_object_list
 
 BEAT = 5  # Seconds.
 SILENCE = 300
-_DONE = 2**40  # Added to the count of a rank that has left in good order.
 
 
 @contextmanager
@@ -34,7 +33,7 @@ def heartbeat(accelerator: Accelerator) -> Iterator[None]:
             while not ended.wait(BEAT):
                 store.add(f"{name}/{rank}", 1)
                 before, count = count, store.add(f"{name}/{next_rank}", 0)
-                if count > before or count >= _DONE:
+                if count > before:
                     heard.set()
 
     def listen() -> None:  # Apart from `beat`, which a store on a dead machine would block.
@@ -51,6 +50,6 @@ def heartbeat(accelerator: Accelerator) -> Iterator[None]:
         threading.Thread(target=function, daemon=True).start()
     try:
         yield
+        accelerator.wait_for_everyone()  # A rank that left early would seem to have died.
     finally:
         ended.set()
-    store.add(f"{name}/{rank}", _DONE)
