@@ -187,6 +187,7 @@ def load_adapter(model: PreTrainedModel, options: Model, task_type: str | None) 
     used = {parameter for name, parameter in model.named_parameters() if ".original_module." not in name}
     if unset := [name for parameter, name in random.items() if parameter in used - replaced]:
         say(f"Note: neither '{options.name}' nor its base model has {', '.join(unset)}, so they start at random.")
+        model.random_weights = unset
     return model
 
 

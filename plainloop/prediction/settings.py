@@ -131,9 +131,10 @@ def task_by_architecture(options: Model) -> str:
 
 def check_trained(task: Task, model: PreTrainedModel) -> None:
     options = task.config.model
+    new = [name for name, weight in model.named_parameters() if is_new(weight)]
     if task.model_config is None or has_adapter(model) or options.add_tokens or is_checkpoint(options):
-        return  # Their stored weights count as new too.
-    if random := [name for name, weight in model.named_parameters() if is_new(weight) and "pooler" not in name]:
+        new = getattr(model, "random_weights", [])  # Their stored weights count as new too.
+    if random := [name for name in new if "pooler" not in name]:
         raise UserError(
             f"'{options.name}' has no trained {random[0]}, which {task.config.task} needs, so its predictions would "
             "be random. Train it first, or set --task."

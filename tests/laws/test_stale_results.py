@@ -11,6 +11,7 @@ import pytest
 import tiny
 from harness import Job, lines_of
 from labelling import command, label
+from peft import LoraConfig, get_peft_model
 from task_rows import classifier, rows_for, use_for_both, write_clip
 
 import predict
@@ -120,6 +121,14 @@ def test_labelling_does_not_go_on_under_another_template(project):
     command(project, *arguments, code=-9, before=partial(after_the_first_window, faults.kill))
     (folder / "chat_template.jinja").write_text("the " + tiny.CHATML)
     assert "another input, model" in command(project, *arguments, code=1)
+
+
+def test_an_adapter_with_no_trained_head_labels_nothing(project):
+    model, _ = plain.load(project.keys["model__name"])
+    get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(project.folder / "adapter")
+    flags = ["--task=recipes.reward_model.RewardModel"]
+    rows = project.write("rows", [{"prompt": "the cat", "completion": "sat"}])
+    assert "would be random" in command(project, "adapter", rows, "out.jsonl", *flags, code=1)
 
 
 def sort_again(file, _):
