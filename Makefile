@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow soak sweep lint bench gpu-check gpu-wheels
+.PHONY: demo test test-slow soak sweep lint bench readers gpu-check gpu-wheels
 
 demo: .venv/requirements.txt
 	$(BIN)/accelerate launch train.py
@@ -18,7 +18,7 @@ soak: .venv/requirements-dev.txt
 	PLAINLOOP_KILLS=20 PLAINLOOP_SOAK=50 $(BIN)/pytest --numprocesses 2 -rP -k "killed_at_random or soak"
 
 sweep: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
-sweep: .venv/requirements-dev.txt
+sweep: .venv/requirements-dev.txt .venv/transformers-4
 	$(BIN)/pytest --numprocesses 2 tests/models/test_templates.py
 	$(BIN)/python tests/sweep.py $(ARGS)
 
@@ -31,6 +31,18 @@ lint: .venv/requirements-dev.txt
 bench: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
 bench: .venv/requirements-dev.txt
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# Other programs that read a saved model, for the slow tests. This needs micromamba.
+readers: .venv/transformers-4 .venv/ollama .venv/llama.cpp
+
+.venv/transformers-4: | .venv/requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ 'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
+
+# Each has a prefix of its own: in one, Ollama would load llama.cpp's libggml, and crash.
+.venv/ollama .venv/llama.cpp: | .venv/requirements-dev.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge '$(@F)=$(VERSION)=cpu*'
+.venv/ollama: VERSION = 0.24.0
+.venv/llama.cpp: VERSION = 9222
 
 # These two install nothing into .venv. docs/benchmarks.md describes them.
 gpu-check:

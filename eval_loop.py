@@ -168,7 +168,7 @@ class Evaluator:
     def evaluating(self, model: PreTrainedModel) -> Iterator[None]:
         """Every rank has the whole weights, and may run any number of batches."""
         config = self.task.config
-        with self.parallel.gathered(), evaluation_mode(self.accelerator, model, config):
+        with self.parallel.gathered(), evaluation_mode(self.accelerator, model):
             self.task.runner_for(model)  # A model that is new to the task is checked now.
             seed_everything(config.seed, 0, self.accelerator.process_index)  # Every evaluation draws alike.
             yield

@@ -39,7 +39,6 @@ from plainloop.startup.model import load_model, prepare
 from plainloop.storage.checkpoints import Checkpoints
 from plainloop.storage.run_folder import Outcome, RunFolder, run_config
 from plainloop.tasks import Task, load_task
-from plainloop.training.compiling import compile_layers
 from plainloop.training.failures import check_finite, explaining_failures
 from plainloop.training.memory_trial import fit_train_budget
 from plainloop.training.meter import Meter
@@ -190,15 +189,14 @@ class Objective(nn.Module):
     def __init__(self, model: PreTrainedModel, task: Task) -> None:
         super().__init__()
         self.model, self.task = model, task
-        if task.config.train.compile:
-            compile_layers(model)
 
     def forward(self, batch: Batch, sums: StepSums | None = None) -> Tensor:
         """The sum to minimize."""
-        if hasattr(self.task, "step_loss"):
-            scores = replay(self.task, self.model, batch)
-        else:
-            scores = self.task.score(self.model, batch)  # The loss is made here. Change it here, or in the task.
+        with self.task.runner_for(self.model).compiler.layers(self.model):  # Under train.compile.
+            if hasattr(self.task, "step_loss"):
+                scores = replay(self.task, self.model, batch)
+            else:
+                scores = self.task.score(self.model, batch)  # The loss is made here. Change it here, or in the task.
         scores.check(len(batch.examples), training=True)
         if sums:
             sums.add(scores, batch)

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from plainloop.data.sources import open_source
 from plainloop.hardware.cpu_matmul import use_fastest_cpu_matmul
 from plainloop.storage.files import read_json_lines
 
-OURS, DEFAULT = "plainloop", "{}"
+OURS, COMPILED, DEFAULT = "plainloop", "plainloop, compiled", "{}"
 SIZES = (8, 16, 32) if torch.cuda.is_available() else (1, 2, 4)
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -70,7 +71,7 @@ def peer_settings(work: str, rows_a_step: int) -> list[str]:
 
 
 def name(side: str, work: str = "") -> str:
-    if side == OURS:
+    if side in (OURS, COMPILED):
         return side
     setting = json.loads(side)
     words = {"batch": "batch {}", "sort": "sorted", "flat": "padding-free", "generate_batch": "generating {} at once"}
@@ -168,13 +169,15 @@ def check_same_work(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
 def compare(work: str, flags: list[str], sides: list[str], repeats: int, lends_matmul: bool = True) -> str:
     results: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
-    def fastest(side: str, key: str = "seconds") -> float:
-        return min(result[key] for result in results[side])
+    def typical(side: str, key: str = "seconds") -> float:
+        return median(result[key] for result in results[side])
 
     for _ in range(repeats):
         for side in sides:
             ours = [*LAUNCH, "--num_processes=1", "-m", "benchmarks.ours", work]
-            command = ours if side == OURS else [sys.executable, "-m", "benchmarks.peers", work, side]
+            command = [sys.executable, "-m", "benchmarks.peers", work, side]
+            if side in (OURS, COMPILED):
+                command = [*ours, f"--train.compile={'true' if side == COMPILED else 'auto'}"]
             if work.startswith("label"):
                 command = [sys.executable, "-m", "benchmarks.labelling", side]
             results[side].append(result := run_for_result([*command, *flags]))
@@ -182,26 +185,27 @@ def compare(work: str, flags: list[str], sides: list[str], repeats: int, lends_m
             print(
                 f"{work}: {name(side, work)}: {result['seconds']:.1f} s, {result['extra_mb']:.0f} MB", file=sys.stderr
             )
-        best = min((side for side in results if side not in (OURS, DEFAULT) and "our_matmul" not in side), key=fastest)
-        sides = [OURS, DEFAULT, best] if DEFAULT in results else [OURS, best]
+        always = [side for side in (OURS, COMPILED, DEFAULT) if side in results]
+        best = min((side for side in results if side not in always and "our_matmul" not in side), key=typical)
+        sides = [*always, best]
         if lends_matmul and not torch.cuda.is_available() and not work.startswith("label") and use_fastest_cpu_matmul():
             sides.append(json.dumps(json.loads(best) | {"our_matmul": True}))
 
-    rows: list[list[Any]] = [[work, "runs", "best s", "worst s", "x ours", "extra MB", "peak MB", "threads", "same"]]
-    rows[0].insert(5, "x our products")
+    rows: list[list[Any]] = [[work, "runs", "median s", "best s", "worst s", "x ours", "x our products"]]
+    rows[0] += ["extra MB", "peak MB", "threads", "same"]
     for side, own in results.items():
-        times = [f"{pick(result['seconds'] for result in own):.1f}" for pick in (min, max)]
+        times = [f"{pick(result['seconds'] for result in own):.1f}" for pick in (median, min, max)]
         memory = [round(max(result[key] for result in own)) for key in ("extra_mb", "peak_mb")]
-        ratio = f"{fastest(side) / fastest(OURS):.2f}"
+        ratio = f"{typical(side) / typical(OURS):.2f}"
         counted = [result[0].get("operations") for result in (own, results[OURS])]
         products = f"{counted[0] / counted[1]:.2f}" if all(counted) and work in ("eval", "train") else "-"  # type: ignore[operator]
         rows.append([name(side, work), len(own), *times, ratio, products, *memory, own[0]["threads"], own[0]["same"]])
     rate = max(result["matmul_rate"] for result in results[OURS])
-    share = results[OURS][0]["operations"] / fastest(OURS) / rate
+    share = results[OURS][0]["operations"] / typical(OURS) / rate
     notes = [f"plainloop's linear layers run at {share:.0%} of the matrix-multiply rate, {rate / 1e9:.0f} GFLOP/s."]
     notes = [] if work == "dpo" or not share else notes  # The reference's share is not counted.
     if work == "generate":
-        ratio = f"{fastest(DEFAULT, 'generate_seconds') / fastest(OURS):.2f}"
+        ratio = f"{typical(DEFAULT, 'generate_seconds') / typical(OURS):.2f}"
         notes.append(f"model.generate alone, in batches of 8, takes {ratio} times our loss and generation together.")
     return "\n".join([table(rows), *notes])
 
@@ -227,6 +231,7 @@ def main() -> None:
     parser.add_argument("--pairs_a_step", type=int, default=8, help="For DPO. A multiple of 8.")
     parser.add_argument("--repeats", type=int, default=1, help="Rounds. More of them show the noise.")
     parser.add_argument("--like_for_like", action="store_true", help="With torch's own matrix products on both sides.")
+    parser.add_argument("--compiled", action="store_true", help="Also with train.compile. Compiling is not timed.")
     parser.add_argument("--peers", default="", help="Only the settings whose name matches this regular expression.")
     options = parser.parse_args()
     if options.rows_a_step % 8 or options.pairs_a_step % 8:
@@ -238,6 +243,8 @@ def main() -> None:
         for work in options.works:
             settings = peer_settings(work, _step_size(work, options))
             sides = [OURS, *(side for side in settings if re.search(options.peers, name(side, work)))]
+            if options.compiled and not work.startswith("label"):
+                sides.insert(1, COMPILED)
             flags = work_flags(work, options, Path(folder)) + ["--fast_cpu_matmul=false"] * options.like_for_like
             print(compare(work, flags, sides, options.repeats, not options.like_for_like), "\n", flush=True)
 

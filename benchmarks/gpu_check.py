@@ -21,9 +21,14 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-# In their order, each with the most seconds that it may take of the whole.
-PARTS = {"tests": 100, "eval": 90, "train": 90, "generate": 100, "choices": 70, "grpo": 70}
-PARTS |= {"shard": 40, "qlora": 40, "pictures": 40, "lora": 150, "configs": 240}
+# Each part with the most seconds that it may take. A call takes at most 470, so the parts come in rounds.
+ROUNDS = [
+    {"tests": 90, "train": 150, "eval": 100, "generate": 130},
+    {"lora": 280, "grpo": 120, "choices": 70},
+    {"shard": 60, "qlora": 60, "pictures": 60, "configs": 290},
+]
+PARTS = {part: seconds for parts in ROUNDS for part, seconds in parts.items()}
+GOALS = {"generate": 5, "eval": 2, "train": 2, "lora": 2, "grpo": 2, "choices": 2}  # Times the best peer's speed.
 TESTS = {"tests": "tests/laws/test_gpu.py", "configs": "tests/laws/test_configs_on_a_gpu.py"}
 
 
@@ -72,23 +77,20 @@ def describe(part: str, results: list[dict[str, Any]], small: bool) -> list[str]
     for result in timed:
         ratio = f", {result['seconds'] / ours['seconds']:.2f}x ours" if ours and result is not ours else ""
         gap = f", losses within {result['loss_gap']:.1e}" if "loss_gap" in result else ""
-        lines.append(f"  {result['side']}: {result['seconds']:.2f} s, peak {result['peak_mb']:.0f} MB{ratio}{gap}")
-    if (
-        ours
-        and not small
-        and part not in ("shard", "qlora", "pictures")
-        and (best := next((result for result in timed if result is not ours), None))
-    ):
-        is_met = best["seconds"] >= 2 * ours["seconds"] and best["peak_mb"] > ours["peak_mb"]
-        lines.append(
-            f"  The target for {part}, twice the best peer in less memory, is {'met' if is_met else 'missed'}."
-        )
+        mfu = f", MFU {result['mfu']:.0%}" if "mfu" in result else ""
+        lines.append(f"  {result['side']}: {result['seconds']:.2f} s, {result['peak_mb']:.0f} MB{mfu}{ratio}{gap}")
+    best_of_ours = next((result for result in timed if result["side"].startswith("plainloop")), None)
+    best_peer = next((result for result in timed if not result["side"].startswith("plainloop")), None)
+    if best_of_ours and best_peer and part in GOALS and not small:
+        lead = best_peer["seconds"] / best_of_ours["seconds"]
+        lines.append(f"  At its best, plainloop has {lead:.2f} times the best peer's speed. Goal: {GOALS[part]}.")
     return lines
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[part for part in PARTS if part != "configs"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="Default: those of the round.")
+    parser.add_argument("--round", type=int, choices=[1, 2, 3], default=1, help="Each takes up to eight minutes.")
     parser.add_argument("--small", action="store_true", help="Tiny sizes, to try the command on a CPU.")
     parser.add_argument("--stand-in", action="store_true", help="With --small: on the tests' stand-in for a GPU.")
     parser.add_argument("--seconds", type=float, help="For all parts together. Default: 470, or 1800 with --small.")
@@ -104,7 +106,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         python = interpreter(options.wheels, Path(scratch, "python"))
         os.environ["HF_DATASETS_CACHE"] = str(Path(scratch, "cache"))
-        for part in options.parts:
+        for part in options.parts or ROUNDS[options.round - 1]:
             if options.stand_in and part == "shard":
                 print("shard: left out, as the stand-in has no FSDP")
                 continue

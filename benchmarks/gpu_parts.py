@@ -1,6 +1,7 @@
 """One part of gpu_check.py: python -m benchmarks.gpu_parts PART SCRATCH RESULTS [--small]
 
-It builds a random model and rows, and measures plainloop, then each peer that is installed, then profiles plainloop.
+It builds a random model and rows. It measures plainloop with each fast path on and off, and each peer that is
+installed, and then profiles plainloop.
 """
 
 import gc
@@ -14,6 +15,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
@@ -21,9 +23,11 @@ import torch
 import transformers
 
 from benchmarks import ours, peers
-from benchmarks.compare import OURS, name
+from benchmarks.compare import COMPILED, OURS, name
 from benchmarks.measure import ROOT
 from plainloop.errors import brief
+from plainloop.runners import causal
+from plainloop.training.meter import peak_rate
 
 sys.path.append(str(ROOT / "tests"))
 import seeing
@@ -147,6 +151,9 @@ def main(part: str, scratch: Path, results: Path, small: bool) -> int:
         except Exception as error:
             traceback.print_exc()
             result = {"error": brief(error), "out_of_memory": isinstance(error, torch.OutOfMemoryError)}
+        peak = torch.cuda.is_available() and peak_rate(torch.cuda.get_device_name())
+        if peak and "seconds" in result and (operations := (own or result).get("operations")):
+            result["mfu"] = operations / result["seconds"] / peak
         figures = {key: value for key, value in result.items() if key not in ("losses", "texts", "matmul_rate")}
         with results.open("a") as file:
             print(json.dumps({"part": part, "side": side} | figures), file=file)
@@ -154,10 +161,22 @@ def main(part: str, scratch: Path, results: Path, small: bool) -> int:
 
     first = measure(OURS, partial(run_ours, flags), warm_up=True)
     own |= {} if "error" in first else first
-    others = [
-        measure(name(json.dumps(setting)), partial(peers.run, work, peers.Setting(**setting), flags), number == 0)
-        for number, setting in enumerate(peer_settings(part, small))
-    ]
+
+    def measure_peer(setting: dict[str, Any]) -> dict[str, Any]:
+        run = partial(peers.run, work, peers.Setting(**setting), flags)
+        return measure(name(json.dumps(setting)), run, warm_up=setting is settings[0])
+
+    settings = peer_settings(part, small)
+    others = list(map(measure_peer, settings[:2]))  # What matters most comes first, in case time runs out.
+    without_graphs = partial(run_ours, [*flags, "--train.compile=false"])
+    if part in ("generate", "grpo"):
+        others.append(measure(f"{OURS}, attention kernel alone", without_graphs, warm_up=False))
+    if part not in FEATURES:
+        with patch.object(causal, "has_varlen_kernel", lambda weight: False):
+            others.append(measure(f"{OURS}, plain paths", without_graphs, warm_up=False))
+    if part not in (*FEATURES, "choices") and (torch.cuda.is_available() or not small):
+        others.append(measure(COMPILED, partial(run_ours, [*flags, "--train.compile=true"]), warm_up=True))
+    others += map(measure_peer, settings[2:])
     if part in FEATURES:
         others.append(measure(FEATURES[part][1], partial(run_ours, flags + FEATURES[part][2]), warm_up=False))
     os.environ["PLAINLOOP_PROFILE"] = "1"

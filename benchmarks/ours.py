@@ -3,6 +3,7 @@
 import math
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,12 +17,15 @@ from benchmarks.measure import hand_back, matmul_rate, measured
 from eval_loop import evaluate
 from plainloop.arguments import parse_arguments
 from plainloop.data.sets import load_sets
+from plainloop.hardware.modes import evaluation_mode
 from plainloop.hardware.parallel import parallelize
 from plainloop.startup.model import load_model, prepare
 from plainloop.storage.files import read_json_lines
 from plainloop.tasks import load_task
 from plainloop.training.memory_trial import fit_train_budget
+from plainloop.training.meter import count_products
 from plainloop.training.optimizer import make_optimizer
+from plainloop.training.rollouts import draw_tokens
 from plainloop.training.step_loss import cache_gradients
 from plainloop.training.steps import load_steps, roll_out
 from train import Objective, start_processes, train_step
@@ -59,13 +63,19 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     budgets = prepare(accelerator, task, model)
     parallel = parallelize(accelerator, model, stored_weights, task.config)
     head = getattr(task.runner_for(model), "head", None)
-    on_cpu = accelerator.device.type == "cpu"  # On a GPU, counting would slow it down.
+    on_cpu, compiler = accelerator.device.type == "cpu", task.runner_for(model).compiler
+    may_count = on_cpu and not compiler.is_on  # Counting would slow a GPU down, and break a graph.
+    was_compiled = compiler.is_on
     if train_set:
         objective: nn.Module = Objective(model, task)
         budget = fit_train_budget(accelerator, task, objective, train_set, parallel, budgets.train)
         objective, optimizer = parallel.wrap(objective, make_optimizer(model, config.train))
         unsaved: Any = SimpleNamespace(weights_are_changing=lambda: None)  # In place of checkpoints.
-        counts = count_operations(model, head) if on_cpu else []
+        if compiler.is_on and hasattr(task, "rollout"):  # The memory trial has compiled all but decoding.
+            prompts = [replace(example, new_tokens=3) for example in train_set.longest(2)]
+            with evaluation_mode(accelerator, model):
+                draw_tokens(task, model, prompts, range(2), task.options.temperature)
+        counts = count_operations(model, head) if may_count else []
         with measured() as result:
             steps = load_steps(accelerator, task, train_set, 0, budget)
             losses, sampled = [], 0
@@ -81,7 +91,9 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
         result |= {"losses": [], "sampled": sampled} if sampled else {"losses": losses}
         del objective  # If DDP's wrapper outlived end_training, the exit could hang.
     else:
-        counts = count_operations(model, head) if on_cpu else []
+        if compiler.is_on:  # In a run, the trial before step 1 compiles.
+            evaluate(accelerator, model, task, eval_sets["eval"])
+        counts = count_operations(model, head) if may_count else []
         with tempfile.TemporaryDirectory() as folder:
             with measured() as result:
                 scores = evaluate(accelerator, model, task, eval_sets["eval"], file := Path(folder, "rows.jsonl"))
@@ -97,6 +109,12 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
     if train_set and hasattr(task, "step_loss") and len(step.batches) > 1:
         passes = 2  # Both forward passes were counted, and only the second has a backward one.
     operations = sum(counts) * passes
+    if not on_cpu and work in ("eval", "train") and head:
+        summary = (train_set or eval_sets["eval"]).summary
+        per_token, per_target = count_products(model, trains=bool(train_set))
+        operations = summary.tokens * per_token + summary.targets * per_target
+    if was_compiled and not compiler.is_on:
+        raise RuntimeError("The compiled code gave way to the plain code.")
     accelerator.end_training()
     return result | {"matmul_rate": rate, "operations": operations}
 

@@ -181,8 +181,8 @@ class Train:
     """Label smoothing, in the training loss only."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
-    compile: bool = False
-    """Train with torch.compile on each layer."""
+    compile: bool | Literal["auto"] = "auto"
+    """torch.compile on the layers and the head. auto: on a GPU, if the run is long enough to repay it."""
     log_every: int = limited(1, at_least=1)
     """Steps between training lines in metrics.jsonl."""
     shard: bool = False
@@ -334,6 +334,7 @@ class RunConfig(Config):
     given: Given = field(default_factory=Given, repr=False, compare=False)
     earlier_run: dict[str, Any] = field(default_factory=dict, repr=False)  # The run.json of the run to be resumed.
     predicts: bool = False  # True under predict.py, where a row's own answer is not read.
+    token_passes: int = field(default=0, repr=False, compare=False)  # About how much a rank will compute.
 
     @classmethod
     def of(cls, config: Config, **facts: Any) -> "RunConfig":

@@ -18,6 +18,7 @@ from accelerate.tracking import TensorBoardTracker
 
 import train
 from plainloop.data.batching import padded_size
+from plainloop.runners import causal
 from plainloop.runners.decoding import Decoder
 from plainloop.tasks.causal_lm import CausalLM
 
@@ -178,8 +179,20 @@ def start_workers_by(method):
     return partial(multiprocessing.set_start_method, method, force=True)
 
 
-def use_quick_compiler():
-    torch.compile = partial(torch.compile, backend="aot_eager")
+def use_quick_compiler(backend="aot_eager"):
+    original = torch.compile
+    torch.compile = lambda function, dynamic, options: original(function, dynamic=dynamic, backend=backend)
+
+
+def insist_on_fast_paths():
+    """After the checks, a packed model must use the kernel, and decode with a fixed cache."""
+
+    def refuse(*arguments, **options):
+        raise AssertionError("A plain path was taken.")
+
+    attention_for = causal.CausalRunner._attention_for
+    causal.Blocks = causal.Branches = causal.Continuation = refuse
+    causal.CausalRunner._attention_for = lambda self, batch: attention_for(self, batch) or refuse()
 
 
 def insist_that_the_group_ends():

@@ -12,13 +12,13 @@ from stand_in import stand_in
 GPUS = torch.cuda.device_count()
 HALF_BOUND = 0.03  # How far a loss in half precision may lie from fp32's, as a share of it.
 PRECISIONS = {"bf16": "auto", "t4": "fp16"}
-_FOR_GOOD = ExitStack()
+FOR_GOOD = ExitStack()
 
 
 def enter(kind="bf16"):
     """For the rest of this process."""
     faults.go_offline()
-    _FOR_GOOD.enter_context(stand_in(kind))
+    FOR_GOOD.enter_context(stand_in(kind))
 
 
 def stand_in_and(*actions, kind="bf16"):
@@ -29,7 +29,9 @@ def stand_in_and(*actions, kind="bf16"):
 def run(project, name="gpu", processes=1, kind="bf16", **keys):
     keys = {"precision": project.keys.get("precision", PRECISIONS[kind])} | keys
     if not GPUS:
-        return project.run(name, processes, before=stand_in_and(kind=kind), **keys)
+        is_fast = kind == "bf16" and keys["precision"] != "fp32"
+        actions = [faults.insist_on_fast_paths] if is_fast else []
+        return project.run(name, processes, before=stand_in_and(*actions, kind=kind), **keys)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
     arguments = [str(ROOT / "train.py"), *project.flags(name, **keys)]
     launch = Launch(arguments, processes, folder=project.folder, CUDA_VISIBLE_DEVICES=visible, HF_HUB_OFFLINE="1")

@@ -39,6 +39,7 @@ from plainloop.hardware.parallel import Replicated
 from plainloop.models.save import save_weights
 from plainloop.startup.model import load_model, prepare
 from plainloop.tasks import load_task
+from plainloop.tasks.saving import save_all_parts
 from plainloop.training.step_loss import cache_gradients
 from plainloop.training.steps import load_steps
 
@@ -173,7 +174,7 @@ def load_prepared(accelerator, task):
 @contextmanager
 def evaluating(accelerator, model, task):
     prepare(accelerator, task, model)
-    with evaluation_mode(accelerator, model, task.config):
+    with evaluation_mode(accelerator, model):
         yield
 
 
@@ -186,7 +187,7 @@ def reduce_batch(accelerator, model, task, batch):
 
 def save(task, model, folder):
     save_weights(model, folder, task.config.model, added=())
-    task.save_parts(model, folder)
+    save_all_parts(task, model, folder)
 
 
 def first_step(accelerator, task, model, data, tokens):

@@ -19,7 +19,7 @@ for name in (
     "labelling",
 ):
     importlib.import_module(name)
-for kind in (kind.replace("-", "_") for kind in tiny.KINDS):
+for kind in (kind.replace("-", "_").removesuffix("_text") for kind in tiny.KINDS):
     importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
 importlib.import_module("plainloop.source_code").describe_code(["train", "predict", "plainloop.tasks.causal_lm"])
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")

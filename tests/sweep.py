@@ -1,10 +1,15 @@
-"""Check every family, and write the table in docs/families.md: python tests/sweep.py [KIND or FAMILY ...]"""
+"""Check every family, and write the table in docs/families.md: python tests/sweep.py [KIND or FAMILY ...]
+
+With `readers`, it checks only that transformers 4.57 reads each saved model as 5 does.
+"""
 
 import multiprocessing
 import sys
+import tempfile
 import traceback
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 sys.path.append(str(ROOT := Path(__file__).parent.parent))
@@ -13,6 +18,7 @@ import families
 import families_with_lora
 import gpus
 import pytest
+import readers
 import torch
 import transformers
 
@@ -20,6 +26,11 @@ from plainloop.errors import UserError, brief
 
 TITLES = {"causal": "causal_lm", "tower": "causal_lm, with a tower", "lora": "causal_lm, with LoRA in bf16"}
 TITLES |= {"seq2seq": "seq2seq", "classes": "classification", "tags": "token_classification"}
+TITLES |= {"readers": "saved, and read by transformers 4.57"}
+# transformers 4.57 takes every setting of these from the files, and still computes something else.
+OTHER_CODE = "apertus aya_vision bigbird_pegasus doge fsmt modernbert-decoder nllb-moe recurrent_gemma t5gemma"
+UNLIKE = dict.fromkeys(OTHER_CODE.split(), "other logits there, from the same settings")
+UNLIKE |= dict.fromkeys(["dbrx", "fuyu", "zamba", "zamba2"], "an error there")
 
 
 def outcome(case, check=families.check):
@@ -45,6 +56,43 @@ def outcome_with_lora(plain):
     return "lora", family, path, cause
 
 
+def save_for_readers(root, case):
+    """The family's folders, with and without a rotary scaling."""
+    folders = []
+    for scaling in readers.SCALINGS:
+        try:
+            folders.append(readers.save_family(*case, root / "-".join([*case, scaling]), scaling))
+        except (families.NotBuilt, UserError):
+            break
+        except Exception:
+            print(case, traceback.format_exc()[-1500:], flush=True)
+            return [root / "failed"]
+        if "rope_parameters" not in (folders[0] / "config.json").read_text():
+            break
+    return folders
+
+
+def outcomes_for_readers(cases):
+    """Each family that both versions know, under the first task that has it."""
+    module_of = transformers.models.auto.configuration_auto.model_type_to_module_name
+    firsts = {family: (kind, family) for kind, family in reversed(cases) if kind != "tags"}
+    cases = [
+        firsts[family]
+        for family in sorted(firsts)
+        if (readers.OLD / "transformers/models" / module_of(family)).exists()
+    ]
+    with tempfile.TemporaryDirectory() as root, multiprocessing.get_context("fork").Pool(2) as pool:
+        saved = dict(zip(cases, pool.map(partial(save_for_readers, Path(root)), cases, 1), strict=True))
+        folders = [folder for own in saved.values() for folder in own]
+        halves = pool.map(readers.read_with_transformers_4, [folders[::2], folders[1::2]])
+    found = dict(zip(folders[::2] + folders[1::2], halves[0] + halves[1], strict=True))
+    for (_, family), own in saved.items():
+        results = {found[folder] for folder in own} - {"unknown"}
+        print(f"readers {family}: {[found[folder] for folder in own]}", flush=True)
+        if results:
+            yield "readers", family, "the same" if results == {"same"} else UNLIKE.get(family, "FAILED")
+
+
 def run_all(function, cases, before=None):
     with multiprocessing.get_context("fork").Pool(2, before, maxtasksperchild=40) as pool:
         for kind, family, path, cause in pool.imap(function, cases):
@@ -67,7 +115,10 @@ def main(wanted):
     cases = [(kind, family) for kind, (*_, names) in families.KINDS.items() for family in names]
     cases = [(kind, family) for kind, family in cases if kind != "causal" or ("tower", family) not in cases]
     cases = [(kind, family) for kind, family in cases if kind != "seq2seq" or is_text_to_text(family)]
-    results = list(run_all(outcome, [case for case in cases if not wanted or wanted & set(case)]))
+    kinds = wanted - {"readers"}
+    cases = [case for case in cases if not kinds or kinds & set(case)]
+    results = list(outcomes_for_readers(cases))
+    results += [] if "readers" in wanted else run_all(outcome, cases)
     causal = [result for result in results if result[0] in ("causal", "tower") and result[2] != "untested"]
     found = defaultdict(list)
     for kind, family, path in [*results, *run_all(outcome_with_lora, causal, gpus.enter)]:

@@ -30,6 +30,10 @@ KINDS = {
     "qwen3": (tf.AutoModelForCausalLM, DECODER | {"tie_word_embeddings": True}),
     "gpt2": (tf.AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3} | NO_DROPOUT),
     "gemma2": (tf.AutoModelForCausalLM, DECODER | {"final_logit_softcapping": 3.0, "sliding_window": 8}),
+    "gemma3_text": (
+        tf.AutoModelForCausalLM,
+        DECODER | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "granite": (tf.AutoModelForCausalLM, DECODER | {"logits_scaling": 4.0}),
     "mixtral": (tf.AutoModelForCausalLM, DECODER | {"num_local_experts": 4}),
     "mamba": (tf.AutoModelForCausalLM, {"hidden_size": 16, "num_hidden_layers": 1, "initializer_range": 0.3}),

@@ -17,6 +17,7 @@ from plainloop.data.mixes import interleave, mixed_order, times_seen
 from plainloop.data.python_rows import PythonRows
 from plainloop.data.rows import Row, RowSource
 from plainloop.data.sources import open_sources
+from plainloop.data.workload import token_passes
 from plainloop.errors import UserError
 from plainloop.hashes import digest, hash_file
 
@@ -185,7 +186,9 @@ def load_sets(
     eval_sets = {name: load(name, source, training=False) for name, source in evals.items()}
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
-    task.fit_answers(max((data.summary.longest_answer for data in [*parts, *eval_sets.values()]), default=0))
+    trained, evaluated = ([data.summary for data in sets] for sets in (parts, eval_sets.values()))
+    longest_answer = max((summary.longest_answer for summary in trained + evaluated), default=0)
+    task.fit_to_data(longest_answer, token_passes(config, trained, evaluated, hasattr(task, "rollout")))
     if train is None:
         return None, eval_sets
     if not train.parts:

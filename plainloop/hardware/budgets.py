@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from plainloop.config import RunConfig
 from plainloop.hardware.cpu_memory import LARGE
+from plainloop.models.layers import cache_bytes
 from plainloop.models.quantize import true_shape
 from plainloop.scores import chunk_rows
 
@@ -125,16 +126,6 @@ def activation_bytes(model: PreTrainedModel, value_bytes: int) -> int:
     shapes = [true_shape(weight) for weight in weights if weight.ndim > 1 and weight not in tables]
     widths = sum(sum(shape[1:]) * experts if len(shape) == 3 else sum(shape[:2]) for shape in shapes)
     return max(2 * value_bytes * widths, 1)
-
-
-def cache_bytes(config: Any, value_bytes: int) -> int:
-    """A token's keys and values, in all layers."""
-    heads, width = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", 0)
-    if isinstance(heads, int):
-        width = (getattr(config, "num_key_value_heads", 0) or heads) * (
-            getattr(config, "head_dim", 0) or width // heads
-        )
-    return 2 * (getattr(config, "num_hidden_layers", None) or 1) * width * value_bytes
 
 
 def _rounded(tokens: float, most: int) -> int:

@@ -8,7 +8,6 @@ from accelerate import Accelerator
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from plainloop.config import Config
 from plainloop.models.experts import casting_experts_once
 from plainloop.models.layers import in_evaluation_mode
 from plainloop.rng import fork_rng
@@ -20,25 +19,22 @@ _ATTENTION_KERNELS = [
 
 
 @contextmanager
-def evaluation_mode(accelerator: Accelerator, model: nn.Module, config: Config) -> Iterator[None]:
+def evaluation_mode(accelerator: Accelerator, model: nn.Module) -> Iterator[None]:
     """On the way out, the mode of each part of the model and every random generator are as they were."""
-    with without_gradients(accelerator, model, config), in_evaluation_mode(model):
+    with without_gradients(accelerator, model), in_evaluation_mode(model):
         yield
 
 
 @contextmanager
-def without_gradients(accelerator: Accelerator, model: nn.Module, config: Config) -> Iterator[None]:
+def without_gradients(accelerator: Accelerator, model: nn.Module) -> Iterator[None]:
     """The same, but each part of the model stays in its mode."""
     device = accelerator.device
-    # Generation changes shape at every token, which would compile again and again.
-    stance = "force_eager" if config.train.compile else "default"
     with (
         fork_rng(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         torch.no_grad(),
         accelerator.autocast(),
         casting_experts_once(model),
-        torch.compiler.set_stance(stance),
         sdpa_kernel(_ATTENTION_KERNELS),
     ):
         yield

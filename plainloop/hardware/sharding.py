@@ -75,9 +75,9 @@ class Sharded(nn.Module):
         for parameter, data in before.items():  # A frozen copy of the model may share them.
             parameter.data = data
         trained = [names[parameter] for parameter in before if parameter.requires_grad]
-        unit.register_forward_pre_hook(torch.compiler.disable(partial(self._watch_gradients, trained)))
+        unit.register_forward_pre_hook(partial(self._watch_gradients, trained))
         if unit is not self:
-            unit.register_forward_pre_hook(torch.compiler.disable(self._keep_in_step), prepend=True)
+            unit.register_forward_pre_hook(self._keep_in_step, prepend=True)
 
     def _watch_gradients(self, unwatched: list[str], *_: Any) -> None:
         while unwatched:

@@ -1,6 +1,7 @@
 """Whose hooks a model carries. A user's hook expects the tensors of the plain model."""
 
 import importlib.util
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,12 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
-def users_hooks(model: nn.Module, among: list[nn.Module] | None = None) -> list[Any]:
-    every = (hook for module in among or model.modules() for hooks in hooks_of(module) for hook in hooks.values())
+def users_hooks(model: nn.Module) -> list[Any]:
+    return users_hooks_on(model.modules())
+
+
+def users_hooks_on(modules: Iterable[nn.Module]) -> list[Any]:
+    every = (hook for module in modules for hooks in hooks_of(module) for hook in hooks.values())
     return [hook for hook in every if not is_defined_in(hook, PACKAGE, *_library_folders())]
 
 

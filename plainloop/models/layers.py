@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 def layers_of(model: nn.Module) -> list[GradientCheckpointingLayer]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def cache_bytes(config: Any, value_bytes: int) -> int:
+    """A token's keys and values, in all layers."""
+    heads, width = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", 0)
+    if isinstance(heads, int):
+        width = (getattr(config, "num_key_value_heads", 0) or heads) * (
+            getattr(config, "head_dim", 0) or width // heads
+        )
+    return 2 * (getattr(config, "num_hidden_layers", None) or 1) * width * value_bytes
 
 
 @contextmanager
@@ -22,6 +33,19 @@ def in_evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(was_training[model])  # A model may do more here than set flags.
         for module, training in was_training.items():
             module.training = training
+
+
+@contextmanager
+def setting_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """For a while, in front of a method or of an attribute."""
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    try:
+        attributes[name] = value
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
 BUILT_OTHERWISE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError, AssertionError)

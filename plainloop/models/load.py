@@ -23,6 +23,7 @@ from plainloop.models.embeddings import grow_adapted_embeddings, has_adapter_on_
 from plainloop.models.lora import embedding_layers, load_adapter
 from plainloop.models.origins import BASE_CONFIG, HUB_ARGUMENTS, base_of, described_by, find_file, location_of
 from plainloop.models.quantize import quantizing, settle_quantized
+from plainloop.models.settings import read_settings
 from plainloop.models.weights import mark_as_new, restore
 from plainloop.tensors import HALF_DTYPES, compute_dtype
 
@@ -94,6 +95,8 @@ def _from_pretrained(auto_class: Any, options: Model, **arguments: Any) -> Any:
 
 
 def load_tokenizer(options: Model, held: Tokenizer | None = None, **arguments: Any) -> Tokenizer:
+    if held is None and (own_eos := read_settings(options).get("eos_token")):  # The files name the end of turn.
+        arguments = {"eos_token": own_eos} | arguments
     tokenizer = load_part(AutoTokenizer, options, held, **arguments)
     tokenizer.add_tokens(options.add_tokens)
     if template := options.chat_template:

@@ -78,7 +78,7 @@ def load_trained_task(config: RunConfig) -> Task:
     """It takes all from the model, such as its labels, and nothing from the input."""
     task = load_task(config)
     task.study([RowSource("the input", lambda: iter(()), "", streamed=False)])
-    task.fit_answers(0)
+    task.fit_to_data(longest=0, token_passes=0)
     return task
 
 

@@ -27,6 +27,10 @@ _NOT_SHOWN = re.compile(
     r"output_dir|threads|trackers|report|fast_cpu_matmul|checkpoint\..*|data\.(train|eval|workers)(\..*)?"
     r"|model\.(name|chat_template|kwargs\.cache_dir)|eval\.(metrics_for|keep_columns)(\..*)?"
 )
+_PIPELINE_NOTE = (
+    "transformers takes an adapter's stop tokens from its base. So give `pipeline` the model above, or an export, or "
+    "pass it `generation_config=GenerationConfig.from_pretrained(folder)`."
+)
 _ALWAYS_SHOWN = ("task", "seed", "train.batch_size", "train.lr", "train.schedule")
 
 
@@ -71,7 +75,9 @@ def _card(run: Run, folder: Path, step: int) -> str:
         *_scores(run, step),
         "## Use",
         f"```python\n{_loading_lines(run, folder, is_adapter)}\n```",
-        "In a copy of plainloop, `python predict.py FOLDER INPUT OUTPUT` labels a file with it.",
+        "In a copy of plainloop, `python predict.py FOLDER INPUT OUTPUT` labels a file with it, and "
+        "`python export.py FOLDER OUT` writes a plain model for other programs.",
+        *([_PIPELINE_NOTE] if is_adapter and (folder / "generation_config.json").exists() else []),
         "## Settings",
         _table(["key", "value"], [[f"`{key}`", _code(value)] for key, value in _settings(config).items()]),
     ]
@@ -136,6 +142,9 @@ def _loading_lines(run: Run, folder: Path, is_adapter: bool) -> str:
         f"base = {kind}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, **options)"
     )
     lines.append("model = PeftModel.from_pretrained(base, folder)")
+    if (folder / "generation_config.json").exists():
+        imports.add("GenerationConfig")
+        lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)  # It has the stop tokens.")
     top = ["from peft import PeftConfig, PeftModel", f"from transformers import {', '.join(sorted(imports))}"]
     return "\n".join([*top, "from transformers.utils import cached_file", "", *lines])
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from plainloop.config import Generate
 from plainloop.models.load import Tokenizer
+from plainloop.runners.compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Runner:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = weakref.ref(model)  # So that a model which is evaluated once does not stay in memory.
         self.batches_up_to: float = math.inf  # In a wider batch, rows would affect each other, and run one at a time.
+        self.compiler = Compiler()
 
     @property
     def shares_prefixes(self) -> bool:
@@ -43,3 +45,8 @@ class Runner:
 
     def check(self) -> None:
         """Choose the fast paths, once. The model is in evaluation mode, and no gradients are made."""
+
+    def choose_compiling(self, setting: bool | str, token_passes: int) -> None:
+        """`setting` is train.compile. Only a packed model is known to compile whole, so here `auto` means no."""
+        if setting is True:
+            self.compiler.start()

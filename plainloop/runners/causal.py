@@ -3,7 +3,7 @@
 import inspect
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -12,20 +12,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from plainloop.batch import Batch, pad_inputs
+from plainloop.batch import Batch, Example, pad_inputs
 from plainloop.console import say
 from plainloop.models.hooks import users_hooks
 from plainloop.models.lora import has_adapter
 from plainloop.runners.attention import can_pack, repeat_keys_if_needed, use_packed_attention
 from plainloop.runners.base import RunnerOptions
+from plainloop.runners.blocks import Blocks
 from plainloop.runners.branches import Branches
 from plainloop.runners.causal_probes import Probes
+from plainloop.runners.compiler import repays_compiling
 from plainloop.runners.decoding import Advance, CastingCache, Decoder, cache_argument
+from plainloop.runners.fixed_decoding import fits_a_fixed_cache, generate_fixed
+from plainloop.runners.gpu_probes import fixed_decoding_works, varlen_works
 from plainloop.runners.language_model import LanguageModelRunner, model_inputs
-from plainloop.runners.packing import Continuation, pack_batch, run_packed
-from plainloop.runners.probes import ignores_padding
+from plainloop.runners.packing import Continuation, Packed, pack_batch, run_packed
+from plainloop.runners.probes import has_experts, ignores_padding
 from plainloop.runners.router import recording_routers, router_losses, router_weight, wants_router_loss
 from plainloop.runners.stops import make_decoder
+from plainloop.runners.varlen import Varlen, has_varlen_kernel, suits_varlen
 from plainloop.scores import Generated, Scores, sum_by_example
 from plainloop.tensors import send, to_device
 
@@ -41,6 +46,8 @@ class CausalRunner(LanguageModelRunner):
         self.decoder = make_decoder(model, options, end_of_turn_ids)
         self.may_pack = may_pack and not users_hooks(model)
         self.packed = False
+        self.uses_varlen = False
+        self.may_decode_fixed = False
         self.decodes_padded = False
         self.router_weight: float | None = None
 
@@ -67,22 +74,29 @@ class CausalRunner(LanguageModelRunner):
         return self.reduce(states, batch)
 
     def _score_packed(self, batch: Batch) -> Scores:
+        layout = Packed(batch["slots"], batch["origins"], self._attention_for(batch))
         will_generate = len(batch["starts"]) > 0 and batch.measured is self.model
         if not will_generate:
-            states, _ = run_packed(self.model, batch)
+            with self.compiler.layers(self.model):
+                states = run_packed(self.model, batch["input_ids"], layout)
             return self.reduce(states, batch)
 
-        # The prompts' keys are kept, with room for their new tokens. What lies past a prompt is overwritten.
-        last_column = batch["slots"].shape[1] - 1
-        columns = torch.arange(_widest(batch), device=self.model.device).clamp(max=last_column)
-        prompt_slots = batch["slots"][batch["starts"]][:, columns]
-        shared = len(commonprefix([example.prompt or [] for example in batch.examples]))
-        if shared < _FEWEST_SHARED or len(batch.examples) == 1:
-            shared = 0
-        states, layout = run_packed(self.model, batch, prompt_slots, shared)
+        if self._decodes_fixed(batch):
+            layout = replace(layout, kept=[])
+        else:
+            layout = _keeping_prompts(layout, batch)
+        states = run_packed(self.model, batch["input_ids"], layout)
         scores = self.reduce(states, batch)
-        scores.context = states, layout
+        scores.context = states, layout, batch
         return scores
+
+    def _attention_for(self, batch: Batch) -> Varlen | Blocks | None:
+        slots, origins, device = batch.on_cpu("slots"), batch.on_cpu("origins"), batch["slots"].device
+        if self.uses_varlen and suits_varlen(slots, origins):
+            return Varlen(slots, origins, device)
+        if slots.numel() > 1.6 * len(origins):  # As rows, they would repeat much.
+            return Blocks(slots, origins, 96 if device.type == "cpu" else 1024, device)
+        return None
 
     def _score_with_router_loss(self, batch: Batch, weight: float) -> Scores:
         packed = pack_batch(batch, whole_rows=True) if self._packs(batch) else None
@@ -109,13 +123,11 @@ class CausalRunner(LanguageModelRunner):
         """`scores` are this batch's. They may hold its prompts' keys."""
         decoder, rows = decoder or self.decoder, list(range(len(batch.examples)))
         if self._goes_on_from_keys(batch, scores, decoder):
-            logits, advance = self._start_packed(batch, scores)
-        elif self.decodes_padded and not decoder.runs_alone() and _widest(batch) <= self.batches_up_to:
-            logits, advance = self.start_padded(self.prompt_inputs(batch, scores, rows))
-        else:
-            prompts = (self.prompt_inputs(batch, scores, [row]) for row in rows)
-            return [decoder.run_alone(self.model, *pair) for pair in zip(batch.examples, prompts, strict=True)]
-        return decoder.run(batch.examples, logits, advance)
+            return self._generate_from_keys(batch, scores, batch.examples, decoder)
+        if self.decodes_padded and not decoder.runs_alone() and _widest(batch) <= self.batches_up_to:
+            return decoder.run(batch.examples, *self.start_padded(self.prompt_inputs(batch, scores, rows)))
+        prompts = (self.prompt_inputs(batch, scores, [row]) for row in rows)
+        return [decoder.run_alone(self.model, *pair) for pair in zip(batch.examples, prompts, strict=True)]
 
     def generate_samples(
         self, batch: Batch, scores: Scores, numbers: range, decoder: Decoder | None = None
@@ -128,7 +140,7 @@ class CausalRunner(LanguageModelRunner):
         for some in (numbers[start : start + size] for start in range(0, len(numbers), size)):
             examples = [replace(example, sample=number) for example in batch.examples for number in some]
             if together:
-                texts = decoder.run(examples, *self._start_branches(batch, scores, len(some)))
+                texts = self._generate_from_keys(batch, scores, examples, decoder)
             else:
                 texts = self.generate(replace(batch, examples=examples), scores, decoder)
             for row, text in enumerate(texts):
@@ -139,24 +151,28 @@ class CausalRunner(LanguageModelRunner):
         has_keys = self.packed and scores.context is not None
         return not decoder.runs_alone() and has_keys and _widest(batch) <= self.batches_up_to
 
-    def _first_logits(self, scores: Scores, lengths: list[int]) -> Tensor:
-        states, layout = scores.context
-        last_slots = layout.prompts.gather(1, send(lengths, states.device)[:, None] - 1)[:, 0]
-        return self.head.logits(states[last_slots])
-
-    def _start_branches(self, batch: Batch, scores: Scores, samples: int) -> tuple[Tensor, Advance]:
+    def _generate_from_keys(
+        self, batch: Batch, scores: Scores, examples: list[Example], decoder: Decoder
+    ) -> list[Generated]:
+        """Go on from the keys that scoring left. `examples` has each of the batch's, once for each sample."""
+        states, layout, packed = scores.context
+        samples = len(examples) // len(batch.examples)
         lengths = [len(example.prompt or []) for example in batch.examples]
-        new_tokens = max(example.new_tokens for example in batch.examples)
-        branches = Branches(self.model, scores.context[1], lengths, samples, new_tokens)
-        logits = self._first_logits(scores, lengths).repeat_interleave(samples, 0)
-        return logits, lambda tokens, keep: self.head.logits(branches.advance(tokens, keep))
+        rows = packed.on_cpu("slots")[packed.on_cpu("starts")].numpy()
+        prompts = [slots[:length] for slots, length in zip(rows, lengths, strict=True)]
+        last_states = states[send([slots[-1] for slots in prompts], states.device)]
+        logits = self.head.logits(last_states).repeat_interleave(samples, 0)
+        if layout.kept is not None:
+            prompts = [slots for slots in prompts for _ in range(samples)]
+            return generate_fixed(self.model, self.head, decoder, examples, layout.kept, prompts, logits)
 
-    def _start_packed(self, batch: Batch, scores: Scores) -> tuple[Tensor, Advance]:
-        """Go on from the keys that scoring left."""
-        lengths = [len(example.prompt or []) for example in batch.examples]
-        logits = self._first_logits(scores, lengths)
-        continuation = Continuation(self.model, scores.context[1], lengths, reusable=self.options.generate.samples > 1)
-        return logits, lambda tokens, keep: self.head.logits(continuation.advance(tokens, keep))
+        cache: Branches | Continuation
+        if samples > 1:
+            cache = Branches(self.model, layout, lengths, samples, max(example.new_tokens for example in examples))
+        else:
+            cache = Continuation(self.model, layout, lengths, reusable=self.options.generate.samples > 1)
+        head = self.head
+        return decoder.run(examples, logits, lambda tokens, keep: head.logits(cache.advance(tokens, keep)))
 
     def prompt_inputs(self, batch: Batch, scores: Scores, rows: list[int]) -> dict[str, Any]:
         inputs = pad_inputs([batch.examples[row].prompt or [] for row in rows], self.options.pad_id, left=True)
@@ -194,6 +210,24 @@ class CausalRunner(LanguageModelRunner):
         super().check()
         if not self.packed and not has_adapter(self.model):
             repeat_keys_if_needed(self.model, self.options.probe)
+        if self.packed and has_varlen_kernel(next(self.model.parameters())):
+            self.uses_varlen = varlen_works(self.model, self.head, self.options)
+
+    def choose_compiling(self, setting: bool | str, token_passes: int) -> None:
+        """With the kernel, a dense model's layer is one graph. `false` also rules out the decoder's CUDA graph."""
+        compiles_whole = self.uses_varlen and not has_experts(self.model)
+        if setting is True or (setting == "auto" and compiles_whole and repays_compiling(self.model, token_passes)):
+            self.compiler.start()
+        self.may_decode_fixed = setting is True or (setting == "auto" and self.uses_varlen)
+
+    @cached_property
+    def _passes_fixed_check(self) -> bool:
+        """At the first generation, so that a run which has none is spared it."""
+        return fixed_decoding_works(self.model, self.head, self.options, self.decoder)
+
+    def _decodes_fixed(self, batch: Batch) -> bool:
+        is_wanted = self.may_decode_fixed and (self.uses_varlen or self.compiler.is_on)
+        return is_wanted and fits_a_fixed_cache(self.model, batch.examples) and self._passes_fixed_check
 
     def find_fast_paths(self, tolerance: float) -> None:
         super().find_fast_paths(tolerance)
@@ -232,6 +266,16 @@ class CausalRunner(LanguageModelRunner):
             cause = "" if attention == "sdpa" else f" with {attention} attention"
             slower = "" if self.decodes_padded else ", and generates one row at a time"
             say(f"Note: {name} cannot be packed{cause}. It runs padded batches{slower}.")
+
+
+def _keeping_prompts(layout: Packed, batch: Batch) -> Packed:
+    """Their keys are kept as rows, with room for their new tokens. What lies past a prompt is overwritten."""
+    last_column = batch["slots"].shape[1] - 1
+    columns = torch.arange(_widest(batch), device=batch["slots"].device).clamp(max=last_column)
+    shared = len(commonprefix([example.prompt or [] for example in batch.examples]))
+    if shared < _FEWEST_SHARED or len(batch.examples) == 1:
+        shared = 0
+    return replace(layout, prompts=batch["slots"][batch["starts"]][:, columns], common=shared)
 
 
 def _widest(batch: Batch) -> int:

@@ -14,9 +14,10 @@ from plainloop.batch import Batch, pad_inputs
 from plainloop.errors import UserError
 from plainloop.models.layers import attempt
 from plainloop.models.load import Tokenizer
+from plainloop.runners.blocks import Blocks
 from plainloop.runners.decoding import Advance
 from plainloop.runners.head import Head
-from plainloop.runners.packing import Continuation, pack, run_packed
+from plainloop.runners.packing import Continuation, Packed, pack, run_packed
 from plainloop.runners.probes import is_unmoved, own_logits, passes, probe_rows, reproduces
 
 _STEPS = 2  # The last tokens of two rows are generated one at a time.
@@ -84,7 +85,11 @@ class Probes:
 
         def packed(rows: list[list[int]], common: int, block_size: int) -> Tensor:
             batch = Batch([], pack(rows)).to(self.model.device)
-            states, layout = run_packed(self.model, batch, batch["slots"], common, block_size)
+            blocks = None
+            if block_size:
+                blocks = Blocks(batch.on_cpu("slots"), batch.on_cpu("origins"), block_size, self.model.device)
+            layout = Packed(batch["slots"], batch["origins"], blocks, batch["slots"], common=common)
+            states = run_packed(self.model, batch["input_ids"], layout)
             logits = [self.head.logits(states[batch["slots"][n, : len(row)]]) for n, row in enumerate(rows)]
             advance = Continuation(self.model, layout, [len(row) - _STEPS for row in rows]).advance
             first = torch.stack([part[-_STEPS - 1] for part in logits])

@@ -52,6 +52,24 @@ class CastingCache(DynamicCache):
         return super().update(key_states.to(dtype), value_states.to(dtype), *arguments, **options)
 
 
+class Sampler:
+    """Chooses the next token of each row of a batch."""
+
+    def __init__(self, rules: LogitRules, draws: Draws | None) -> None:
+        self.rules, self.draws = rules, draws
+
+    def choose(self, logits: Tensor) -> Tensor:
+        logits = self.rules.apply(logits)
+        tokens = self.draws.choose(logits) if self.draws else logits.max(dim=-1).indices
+        self.rules.advance(tokens)
+        return tokens
+
+    def keep(self, rows: Tensor) -> None:
+        self.rules.keep(rows)
+        if self.draws:
+            self.draws.keep(rows)
+
+
 class Decoder:
     """Chooses tokens and decides when a row is finished. The task supplies the model's side, as an `Advance`."""
 
@@ -86,26 +104,28 @@ class Decoder:
     def run(self, examples: list[Example], logits: Tensor, advance: Advance) -> list[Generated]:
         """`logits` are those that follow each prompt."""
         texts: list[list[int]] = [[] for _ in examples]
-        rules, device = LogitRules(self.settings, self.penalty, self.stop_ids, examples, logits), logits.device
+        sampler = self.start_sampling(examples, logits)
         active = list(range(len(examples)))
-        draws = self._draws(examples, device)
         while True:
-            logits = rules.apply(logits)
-            tokens = draws.choose(logits) if draws else logits.max(dim=-1).indices
+            tokens = sampler.choose(logits)
             for row, token in zip(active, tokens.tolist(), strict=True):  # The one wait for the device.
                 texts[row].append(token)
-            going = [len(texts[row]) < examples[row].new_tokens and not self._stopped(texts[row]) for row in active]
+            going = [not self.is_finished(texts[row], examples[row]) for row in active]
             if not any(going):
                 return [self.finish(ids) for ids in texts]
             # Rows from the end fill the gaps, so that most rows stay where they are.
             spare = [index for index in range(sum(going), len(active)) if going[index]]
             keep = [index if going[index] else spare.pop() for index in range(sum(going))]
-            active, kept = [active[index] for index in keep], send(keep, device)
-            tokens = tokens[kept]
-            if draws:
-                draws.keep(kept)
-            rules.advance(tokens, kept)
-            logits = advance(tokens, keep)
+            active, kept = [active[index] for index in keep], send(keep, tokens.device)
+            sampler.keep(kept)
+            logits = advance(tokens[kept], keep)
+
+    def start_sampling(self, examples: list[Example], logits: Tensor) -> Sampler:
+        rules = LogitRules(self.settings, self.penalty, self.stop_ids, examples, logits)
+        return Sampler(rules, self._draws(examples, logits.device))
+
+    def is_finished(self, ids: list[int], example: Example) -> bool:
+        return len(ids) >= example.new_tokens or self._stopped(ids)
 
     def run_alone(self, model: PreTrainedModel, example: Example, inputs: dict[str, Any]) -> Generated:
         """One row through transformers' own loop: for beam search, and for models that cannot decode a batch."""

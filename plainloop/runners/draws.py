@@ -42,7 +42,7 @@ class Draws:
     def _noise(self, count: int) -> Tensor:
         """Each row's next numbers. torch's own generators would need a call for each row."""
         bits = self.states + _STEP * torch.arange(1, count + 1, device=self.states.device)
-        self.states = bits[:, -1:]
+        self.states.copy_(bits[:, -1:])  # In place, for a CUDA graph.
         bits = (bits ^ _shifted(bits, 30)) * _FIRST
         bits = (bits ^ _shifted(bits, 27)) * _SECOND
         uniform = (_shifted(bits, 41).float() + 0.5) / 2**23

@@ -4,7 +4,7 @@ Logits of size targets x vocabulary never exist: not in evaluation, and not for 
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from plainloop.batch import Reduction
+from plainloop.runners.compiler import Compiler
 from plainloop.scores import chunk_rows, sum_by_example
 from plainloop.tensors import compute_dtype
 
@@ -20,7 +21,8 @@ from plainloop.tensors import compute_dtype
 class Head:
     """The output layer, and what common models do to its result. With `model=None`, states are logits already."""
 
-    def __init__(self, model: PreTrainedModel | None) -> None:
+    def __init__(self, model: PreTrainedModel | None, compiler: Compiler | None = None) -> None:
+        self.compiler = compiler or Compiler()
         self.linear: Any = model.get_output_embeddings() if model is not None else None
         self.makes_gradients_early = True  # See _ChunkedLoss.
         self.extra_bias = getattr(model, "final_logits_bias", None)  # BART, Marian
@@ -66,10 +68,15 @@ class Head:
             logits = self.logits(states[part])
             for name, reduction in reductions.items():
                 values[name][part] = reduction(logits, targets[part])
-            log_probabilities = torch.log_softmax(logits, -1, out=logits)
-            values["loss"][part] = -log_probabilities.gather(1, targets[part, None])[:, 0]
-            del logits, log_probabilities
+            values["loss"][part] = self.run(_cross_entropy, logits, targets[part])
+            del logits
         return values
+
+    def run(self, function: Callable[..., Any], chunk: Tensor, *arguments: Any) -> Any:
+        """A function of a chunk. torch would compile a graph of its own for a chunk of one token."""
+        if len(chunk) == 1 or self.linear is None:
+            return function(chunk, *arguments)
+        return self.compiler.run(function, chunk, *arguments)
 
     def score(
         self, states: Tensor, targets: Tensor, example_of_target: Tensor, examples: int, smoothing: float
@@ -81,6 +88,18 @@ class Head:
         weights = self.linear.weight, self.linear.bias
         early = self.makes_gradients_early and torch.is_grad_enabled()
         return _ChunkedLoss.apply(states, *weights, self, targets, example_of_target, examples, smoothing, early)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Plain code does it in place, to save memory. Compiled code stores no such tensor at all."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.mark_static(logits, 1)  # The kernel is made for this size of vocabulary.
+        return logits.log_softmax(-1)
+    return torch.log_softmax(logits, -1, out=logits)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return -_log_softmax(logits).gather(1, targets[:, None])[:, 0]
 
 
 def _losses(all_log_probs: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
@@ -168,35 +187,56 @@ def _in_chunks(
     size = chunk_rows(states.device, training=True)
     for start in range(0, len(targets), size):
         part = slice(start, start + size)
-        logits = head.logits(states[part], cast_weight)
-        cap_slope = 1 - (logits * (head.temperature / head.cap)) ** 2 if head.cap and any(wanted) else None
-        losses[part], log_probs[part] = _losses(torch.log_softmax(logits, -1, out=logits), targets[part], smoothing)
-        if any(wanted):
-            # The gradient of cross-entropy by the logits is the probabilities less the (smoothed) one-hot target.
-            grad = logits.exp_()
-            at_target = logits.new_full((len(logits), 1), smoothing - 1)
-            of_loss: Any = 1
-            if factors:
-                of_loss, of_target = (factor[part, None] for factor in factors)
-                grad *= of_loss - of_target
-                at_target = at_target * of_loss + of_target
-            grad.scatter_add_(1, targets[part, None], at_target)
-            if smoothing:
-                grad -= of_loss * smoothing / grad.shape[1]
-            if cap_slope is not None:
-                grad *= cap_slope
-            if head.temperature != 1:
-                grad /= head.temperature
-            if bias_grad is not None:
-                bias_grad += grad.sum(0)
-            grad = grad.to(dtype)
+        own_factors = factors and (factors[0][part], factors[1][part])
+        inputs = states[part], head, cast_weight, targets[part], smoothing, any(wanted), own_factors
+        losses[part], log_probs[part], grad = head.run(_one_chunk, *inputs)
+        if bias_grad is not None:
+            bias_grad += grad.sum(0, dtype=summed_in)
+        if states_grad is not None:
+            states_grad[part] = grad @ cast_weight * head.scale
+        if weight_grad is not None:
             scaled_states = (states[part] * head.scale).to(dtype)
-            if states_grad is not None:
-                states_grad[part] = grad @ cast_weight * head.scale
-            if weight_grad is not None and weight_grad.dtype == dtype:
+            if weight_grad.dtype == dtype:
                 weight_grad.addmm_(grad.T, scaled_states)
-            elif weight_grad is not None:
+            else:
                 weight_grad += grad.T @ scaled_states
-            del grad
-        del logits
+        del grad
     return losses, log_probs, [states_grad, weight_grad, bias_grad]
+
+
+def _one_chunk(
+    states: Tensor,
+    head: Head,
+    weight: Tensor,
+    targets: Tensor,
+    smoothing: float,
+    wants_gradient: bool,
+    factors: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor, Tensor, Any]:
+    """The losses, the log-probabilities, and the gradient by the output layer's result."""
+    logits = head.logits(states, weight)
+    cap_slope = 1 - (logits * (head.temperature / head.cap)) ** 2 if head.cap and wants_gradient else None
+    all_log_probs = _log_softmax(logits)
+    losses, log_probs = _losses(all_log_probs, targets, smoothing)
+    if not wants_gradient:
+        return losses, log_probs, None
+
+    # The gradient of cross-entropy by the logits is the probabilities less the (smoothed) one-hot target.
+    grad = all_log_probs.exp_()
+    at_target = logits.new_full((len(logits), 1), smoothing - 1)
+    of_loss: Any = 1
+    if factors:
+        of_loss, of_target = (factor[:, None] for factor in factors)
+        grad *= of_loss - of_target
+        at_target = at_target * of_loss + of_target
+    if torch.compiler.is_compiling():  # A scatter would end the fused kernel.
+        grad += at_target * (torch.arange(grad.shape[1], device=grad.device) == targets[:, None])
+    else:
+        grad.scatter_add_(1, targets[:, None], at_target)
+    if smoothing:
+        grad -= of_loss * smoothing / grad.shape[1]
+    if cap_slope is not None:
+        grad *= cap_slope
+    if head.temperature != 1:
+        grad /= head.temperature
+    return losses, log_probs, grad.to(weight.dtype)

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from plainloop.batch import Batch, Reduction, Sample, sequences_of
 from plainloop.console import say
 from plainloop.errors import UserError
-from plainloop.models.hooks import users_hooks
+from plainloop.models.hooks import users_hooks_on
 from plainloop.models.lora import has_adapter
 from plainloop.runners.base import Runner, RunnerOptions
 from plainloop.runners.head import Head
@@ -41,7 +41,7 @@ class LanguageModelRunner(Runner):
     def head(self) -> Head:
         """The chunked head calls neither the model nor its output layer, so it gives way to a user's hook on those."""
         linear = self._head.linear
-        if linear is not None and users_hooks(self.model, among=[self.model, linear]):
+        if linear is not None and users_hooks_on([self.model, linear]):
             return Head(None)
         return self._head
 
@@ -51,7 +51,7 @@ class LanguageModelRunner(Runner):
 
     def find_fast_paths(self, tolerance: float) -> None:
         """Each is used only if it gives the model's own result on a few tokens."""
-        self._head = Head(self.model)
+        self._head = Head(self.model, self.compiler)
         if self.head is self._head and not self._head_matches(tolerance):
             self._head = Head(None)
             say(

@@ -13,16 +13,20 @@ from plainloop.tensors import send
 
 
 class LogitRules:
-    """They apply in transformers' order. Padding is an extra token past the vocabulary, whose logit is thrown away."""
+    """They apply in transformers' order. Padding is an extra token past the vocabulary, whose logit is thrown away.
+
+    From token to token, the state changes only in place and on the device, so that a CUDA graph can hold it.
+    """
 
     def __init__(self, settings: Any, penalty: float, stop_ids: list[int], examples: list[Example], logits: Tensor):
-        self.settings, self.penalty, self.step = settings, penalty, 0
+        self.settings, self.penalty = settings, penalty
         self.size, self.device = logits.shape[1], logits.device
+        self.step = torch.zeros((), dtype=torch.long, device=self.device)
         prompts = [example.prompt or [] for example in examples]
         self.limits = send([[len(p), e.new_tokens] for p, e in zip(prompts, examples, strict=True)], self.device)
         self.history: Tensor | None = None
         if penalty != 1 or settings.no_repeat_ngram_size or settings.bad_words_ids:
-            width = max(map(len, prompts))
+            width = max(map(len, prompts)) + max(example.new_tokens for example in examples)
             padded = np.minimum([[self.size] * (width - len(prompt)) + prompt for prompt in prompts], self.size)
             self.history = send(padded, self.device)
         self.bad_words = None
@@ -57,8 +61,8 @@ class LogitRules:
                 logits = torch.where(is_due(), forced.float().log(), logits)
         if self.never is not None:
             logits = logits.masked_fill(self.never, -torch.inf)
-        if self.not_first is not None and self.step < 2:  # A forced first token does not count as the first.
-            is_first = ((starts == 1) & (self.first is not None)) == bool(self.step)
+        if self.not_first is not None:  # A forced first token does not count as the first.
+            is_first = ((starts == 1) & (self.first is not None)) == self.step
             logits = logits.masked_fill(self.not_first & is_first, -torch.inf)
         return logits
 
@@ -72,8 +76,12 @@ class LogitRules:
             logits.scatter_(1, ngrams[..., -1].where(repeats, self.size), -torch.inf)
         return self.bad_words(history, logits) if self.bad_words else logits  # type: ignore[arg-type]
 
-    def advance(self, tokens: Tensor, keep: Tensor) -> None:
-        """`tokens` are those of the rows that are kept."""
-        self.step, self.limits = self.step + 1, self.limits[keep]
+    def advance(self, tokens: Tensor) -> None:
+        self.step += 1
+        if self.history is not None:  # A column of padding goes for each token that comes.
+            self.history.copy_(torch.cat([self.history[:, 1:], tokens[:, None]], 1))
+
+    def keep(self, rows: Tensor) -> None:
+        self.limits = self.limits[rows]
         if self.history is not None:
-            self.history = torch.cat([self.history[keep], tokens[:, None]], 1)
+            self.history = self.history[rows]

@@ -19,7 +19,6 @@ from transformers import PreTrainedModel
 
 from plainloop.batch import Batch, sequences_of
 from plainloop.runners.attention import lean_sdpa, run_in_layout, sdpa_mask
-from plainloop.runners.blocks import Blocks
 from plainloop.tensors import send
 
 
@@ -85,16 +84,19 @@ def pack_batch(batch: Batch, whole_rows: bool = False) -> Batch | None:
 
 @dataclass
 class Packed:
-    """The layout of a packed batch. With `prompts` (their slots), it keeps their keys and values for generation."""
+    """The layout of a packed batch. It can keep keys and values for generation: as `memory`, or as `kept`."""
 
     slots: Tensor
     origins: Tensor
-    prompts: Tensor | None = None
+    attention: Any = None  # Blocks or Varlen. With neither, the tokens are laid out as rows.
+    prompts: Tensor | None = None  # The slots of those whose keys and values `memory` gets, as rows.
     memory: dict[int, list[Tensor]] = field(default_factory=dict)
     common: int = 0  # The keys and values of so many tokens, which all prompts start with, are kept once.
-    blocks: Blocks | None = None
+    kept: list[tuple[Tensor, Tensor]] | None = None  # If it is a list, it gets each layer's, packed as they are.
 
     def make_mask(self, **arguments: Any) -> Tensor:
+        if hasattr(self.attention, "make_mask"):
+            return self.attention.make_mask(**arguments)
         width = self.slots.shape[1]
         mask = sdpa_mask(**arguments | {"q_length": width, "kv_length": width, "attention_mask": None})
         return self.slots.new_ones((1, 1, 1, 1), dtype=torch.bool) if mask is None else mask  # Plain causal needs none.
@@ -107,8 +109,10 @@ class Packed:
             layer = self.memory[len(self.memory)] = []
             for slots in (own_slots, shared_slots):
                 layer += [_as_rows(states, slots).contiguous() for states in (key, value)]
-        if self.blocks:
-            return self.blocks.attend(query, key, value, mask, **arguments)
+        if self.kept is not None:
+            self.kept.append((key, value))
+        if self.attention is not None:
+            return self.attention.attend(query, key, value, mask, **arguments)
         query, key, value = (_as_rows(states, self.slots) for states in (query, key, value))
         output, _ = lean_sdpa(module, query, key, value, mask if mask.shape[-1] > 1 else None, **arguments)
         return output.flatten(0, 1).index_select(0, self.origins)[None]
@@ -119,20 +123,10 @@ def _as_rows(states: Tensor, slots: Tensor) -> Tensor:
     return states[0].transpose(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
 
 
-def run_packed(
-    model: PreTrainedModel, batch: Batch, prompts: Tensor | None = None, common: int = 0, block_size: int | None = None
-) -> tuple[Tensor, Packed]:
-    """The last hidden state of each token of a packed batch.
-
-    Attention takes blocks of `block_size` tokens, or with 0, rows. By default, blocks where rows would repeat much.
-    """
-    layout, device = Packed(batch["slots"], batch["origins"], prompts, common=common), batch["slots"].device
-    if block_size is None and batch["slots"].numel() > 1.6 * len(batch["origins"]):
-        block_size = 96 if device.type == "cpu" else 1024
-    if block_size:
-        layout.blocks = Blocks(batch.on_cpu("slots"), batch.on_cpu("origins"), block_size, device)
-    positions = batch["origins"] % batch["slots"].shape[1]
-    return run_in_layout(model, batch["input_ids"], positions[None], layout)[0], layout
+def run_packed(model: PreTrainedModel, ids: Tensor, layout: Packed) -> Tensor:
+    """The last hidden state of each token of a packed batch."""
+    positions = layout.origins % layout.slots.shape[1]
+    return run_in_layout(model, ids, positions[None], layout)[0]
 
 
 class Continuation:

@@ -39,16 +39,19 @@ def reproduces(shortcut: Callable[[], Tensor], own: Tensor, tolerance: float) ->
     ours = attempt(shortcut)
     if ours is None or ours.shape != own.shape:
         return False
-    return bool(_errors(ours, own).max() <= tolerance)
+    return bool(errors_of(ours, own).max() <= tolerance)
 
 
 def is_unmoved(model: PreTrainedModel, logits: Tensor, before: Tensor, tolerance: float) -> bool:
     """For two passes of one shape. They round alike in any precision, unless tokens are grouped by their experts."""
-    has_experts = any("expert" in name for name, _ in model.named_parameters())
-    return bool(_errors(logits, before).max() <= (tolerance if has_experts else _IN_FP32))
+    return bool(errors_of(logits, before).max() <= (tolerance if has_experts(model) else _IN_FP32))
 
 
-def _errors(ours: Tensor, own: Tensor) -> Tensor:
+def has_experts(model: PreTrainedModel) -> bool:
+    return any("expert" in name for name, _ in model.named_parameters())
+
+
+def errors_of(ours: Tensor, own: Tensor) -> Tensor:
     """At each position, as a share of the logits' usual size."""
     ours, own = (logits.float().where(~(logits < -1e4), 0) for logits in (ours, own))  # Tokens that are masked out.
     # What all of a vocabulary's logits have in common can be large, and would hide an error.
@@ -73,7 +76,18 @@ def probing(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Iterator[float
         if dtype == torch.float32 or _runs_in_fp32(model, inputs):
             conditions.enter_context(in_fp32(model))
             dtype = torch.float32
-        yield _measure_tolerance(model, inputs, dtype)
+        tolerance = _measure_tolerance(model, inputs, dtype)
+        if tolerance > 10 * _IN_FP32:
+            name = type(model).__name__
+            say(f"Note: {name} rounds too much for exact start-up checks. They allow for {tolerance:.1%}.")
+        yield tolerance
+
+
+@contextmanager
+def probing_as_in_the_run(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Iterator[float]:
+    """The same, for a shortcut whose kernel takes no fp32."""
+    with _short_windows(model):
+        yield _measure_tolerance(model, inputs, compute_dtype(next(model.parameters())))
 
 
 @contextmanager
@@ -115,11 +129,9 @@ def _measure_tolerance(model: PreTrainedModel, inputs: dict[str, Tensor], dtype:
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding):
                 hooks.enter_context(module.register_forward_hook(nudge))
-        moved = _errors(own_logits(model, **inputs), own)
+        moved = errors_of(own_logits(model, **inputs), own)
     # Not the largest: that may be a token that went to another expert, which `passes` allows for.
     allowed = 4 * moved.flatten().quantile(0.75).item()
-    if allowed > 10 * _IN_FP32:
-        say(f"Note: {type(model).__name__} rounds too much for exact start-up checks. They allow for {allowed:.1%}.")
     return allowed if allowed > _IN_FP32 else _IN_FP32
 
 

@@ -58,7 +58,7 @@ def prepare(accelerator: Accelerator, task: Task, model: PreTrainedModel) -> Bud
     """Run the start-up checks, where a recipe also makes its teacher. Returns the default token budgets."""
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise UserError("This model is sharded. Evaluate it with the run's own `evaluator.evaluate(model, data)`.")
-    with without_gradients(accelerator, model, task.config):
+    with without_gradients(accelerator, model):
         budgets = default_budgets(model, task.config, accelerator.device, least_memory(accelerator))
         task.prepare_once(model)
         task.runner_for(model)

@@ -1,6 +1,7 @@
 """checkpoint.dtype: round the weights of a folder that has just been written. The model in memory keeps its own."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ def round_to_bf16(folder: Path) -> None:
         save_file(tensors, file, metadata)
         size += sum(tensor.nbytes for tensor in tensors.values())
     if (file := folder / "config.json").exists():
-        file.write_bytes(file.read_bytes().replace(b'"dtype": "float32"', b'"dtype": "bfloat16"'))
+        file.write_bytes(re.sub(rb'("(?:torch_)?dtype": )"float32"', rb'\1"bfloat16"', file.read_bytes()))
     for file in folder.glob("*.safetensors.index.json"):
         index = json.loads(file.read_text())
         index["metadata"]["total_size"] = size

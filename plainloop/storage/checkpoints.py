@@ -34,6 +34,7 @@ from plainloop.storage.optimizer_state import load_optimizer, save_optimizer, sa
 from plainloop.storage.ownership import checkpoint_files
 from plainloop.storage.run_folder import RunFolder, final_models, mark_as_checkpointed
 from plainloop.tasks.base import Task
+from plainloop.tasks.saving import save_all_parts
 from plainloop.training.progress import Progress
 
 
@@ -82,7 +83,7 @@ class Checkpoints:
             if folder.writes:
                 with saving(trial := temporary_name(folder.path / "final")) as partial:
                     save_weights(model, partial, self.config.model, self.added)
-                    self.task.save_parts(model, partial)
+                    save_all_parts(self.task, model, partial)
                 remove(trial)
 
     def _parts(self) -> tuple[dict[str, Optimizer], own_state.Parts]:
@@ -122,7 +123,7 @@ class Checkpoints:
                     staged.rename((partial / file).with_suffix(""))
                 save_scaler(self.accelerator, partial)
                 own_state.write(own_states, partial)
-                self.task.save_parts(model, partial)
+                save_all_parts(self.task, model, partial)
                 save_added(model, self.added, partial)
                 write_progress(partial, progress)
                 carry_over(path, partial, checkpoint_files(path))
@@ -148,7 +149,7 @@ class Checkpoints:
                 if name == "merged" and has_adapter(model):
                     model = merge_adapter(model)
                 save_weights(model, partial, self.config.model, self.added)
-                self.task.save_parts(model, partial)
+                save_all_parts(self.task, model, partial)
                 if self.config.checkpoint.dtype:
                     round_to_bf16(partial)
 

@@ -111,7 +111,7 @@ class Task(ABC):
         self._is_prepared = False
 
     def resolve(self, config: RunConfig) -> RunConfig:
-        """The config with a value for each key that was left unset. `fit_answers` sets the one that needs the data."""
+        """The config with a value for each key that was left unset. `fit_to_data` sets the one that needs the data."""
         changes: dict[str, Any] = {"task_options": as_written(self.options)}
         if not config.model.name and self._is_from_the_hub:
             changes["model.name"] = DEFAULT_MODEL
@@ -126,8 +126,9 @@ class Task(ABC):
     def study(self, sources: list[RowSource]) -> None:  # noqa: B027
         """Look at the data before it is encoded, as a classifier does for its labels."""
 
-    def fit_answers(self, longest: int) -> None:
+    def fit_to_data(self, longest: int, token_passes: int) -> None:
         """Unless it is set, the limit on new tokens fits the data's longest answer, and what the model has learnt."""
+        self.config = replace(self.config, token_passes=token_passes)
         if not hasattr(self, "generate"):
             return
         learnt = read_settings(self.config.model).get("generate", {}).get("max_new_tokens") or 0
@@ -242,6 +243,7 @@ class Task(ABC):
             keep_packing(model)  # It may be one that the user has loaded.
             with torch.no_grad(), in_evaluation_mode(model):
                 runner.check()
+            runner.choose_compiling(self.config.train.compile, self.config.token_passes)
             self._runners[model] = runner
         return self._runners[model]
 

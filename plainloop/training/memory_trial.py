@@ -24,7 +24,6 @@ from plainloop.hardware.parallel import Parallel
 from plainloop.hardware.sharding import Sharded
 from plainloop.models.lora import without_lora_wrapper
 from plainloop.tasks.base import Task
-from plainloop.training.compiling import note_unless_compiled
 from plainloop.training.optimizer import note_untrained
 from plainloop.training.steps import call_rollout
 from plainloop.training.sums_check import check_is_a_sum
@@ -56,8 +55,6 @@ def fit_train_budget(
             cheapest = min(first_steps[0], key=lambda example: example.cost)
             if 2 * cheapest.cost <= max(budget.tokens, default):  # Otherwise no micro-batch may hold two.
                 check_is_a_sum(accelerator, task, objective, parallel, cheapest)
-    if config.train.compile:
-        note_unless_compiled()
     return budget
 
 

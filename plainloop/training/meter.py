@@ -22,10 +22,8 @@ class Meter:
         self.gpu = gpu_name(accelerator.device)
         self.peak = None
         if self.gpu and accelerator.mixed_precision != "no" and _is_dense_decoder(model):
-            self.peak = next((1e12 * rate for name, rate in PEAK_RATES.items() if name in self.gpu), None)
-            head = model.get_output_embeddings()
-            layers = [m for m in model.modules() if m is not head and not isinstance(m, torch.nn.Embedding)]
-            self.per_token, self.per_target = sum(map(_operations, layers)), _operations(head)
+            self.peak = peak_rate(self.gpu)
+            self.per_token, self.per_target = count_products(model, trains=True)
 
     def start(self) -> None:
         self.started = time.perf_counter()
@@ -50,11 +48,23 @@ def _is_dense_decoder(model: PreTrainedModel) -> bool:
     )
 
 
-def _operations(layer: nn.Module) -> int:
-    """For a token, forward and backward. A frozen matrix needs no gradient. Attention and recomputing do not count."""
-    return sum(
-        (6 if p.requires_grad else 4) * true_shape(p).numel() for p in layer.parameters(recurse=False) if p.ndim == 2
-    )
+def peak_rate(gpu: str) -> float | None:
+    return next((1e12 * rate for name, rate in PEAK_RATES.items() if name in gpu), None)
+
+
+def count_products(model: PreTrainedModel, trains: bool) -> tuple[int, int]:
+    """The layers' operations for a token, and the head's for a target. Attention and recomputing do not count."""
+
+    def operations(layer: nn.Module) -> int:
+        total = 0
+        for weight in layer.parameters(recurse=False):
+            products = 1 if not trains else 3 if weight.requires_grad else 2  # A frozen matrix needs no gradient.
+            total += 2 * products * true_shape(weight).numel() if weight.ndim == 2 else 0
+        return total
+
+    head = model.get_output_embeddings()
+    layers = [m for m in model.modules() if m is not head and not isinstance(m, torch.nn.Embedding)]
+    return sum(map(operations, layers)), operations(head)
 
 
 def gpu_name(device: torch.device) -> str | None:

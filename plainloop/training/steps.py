@@ -107,6 +107,6 @@ def call_rollout(
     accelerator: Accelerator, task: Any, parallel: Parallel, examples: list[Example], step: int
 ) -> list[Example]:
     """The model is in evaluation mode. The global generators are alike on all ranks, and new at each step."""
-    with parallel.gathered(), evaluation_mode(accelerator, parallel.model, task.config):
+    with parallel.gathered(), evaluation_mode(accelerator, parallel.model):
         seed_everything(task.config.seed, step, 0, 1)
         return [replace(example, in_training=True) for example in task.rollout(parallel.model, examples, step)]

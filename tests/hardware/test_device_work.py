@@ -142,7 +142,7 @@ def test_the_rules_for_a_batch_are_transformers_own_for_each_row(settings, promp
         scores = rules.apply(torch.cat([output.logits[step] for output in own]))
         torch.testing.assert_close(scores, torch.cat([output.scores[step] for output in own]))
         tokens = [output.sequences[0, len(prompt) + step] for output, prompt in zip(own, prompts, strict=True)]
-        rules.advance(torch.stack(tokens), torch.arange(len(prompts)))
+        rules.advance(torch.stack(tokens))
 
 
 def types_in_half_precision(flags):

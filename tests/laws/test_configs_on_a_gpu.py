@@ -41,7 +41,7 @@ def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, 
     cpu = project.run("cpu", train__max_steps=4)
 
     first = gpus.run(project, gpu, kind=gpu, train__max_steps=2).weights()
-    run = gpus.run(project, gpu, kind=gpu, train__max_steps=4)
+    run = gpus.run(project, gpu, kind=gpu, train__max_steps=4, train__compile="auto" if gpus.GPUS else True)
     machine = json.loads((run.path / "run.json").read_text())["machine"]
     assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
     assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."

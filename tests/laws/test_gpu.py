@@ -36,6 +36,12 @@ def test_half_precision_stays_near_fp32_and_trains_fp32_weights(project, keys):
     assert {weight.dtype for weight in gpu.weights().values()} == {torch.float32}
 
 
+@pytest.mark.skipif(not GPUS, reason="Tests of the configs see to this on the stand-in.")
+def test_no_fast_path_gives_way(project):
+    project.keys |= {"eval__generate": {"always": True, "max_new_tokens": 12}, "train__max_steps": 1}
+    assert "Note: " not in on_gpus(project, 1).output
+
+
 def test_shared_starts_sampling_rules_and_experts(project, model_folder):
     rows = [row | {"system": "the cat " * 50} for row in project.train_rows]
     project.keys |= dict.fromkeys(["data__train", "data__eval"], project.write("system", rows))

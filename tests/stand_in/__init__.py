@@ -1,20 +1,24 @@
 """A stand-in for a CUDA GPU, so that the libraries take their GPU branches on a machine that has none.
 
-It has a GPU's rules on devices, autocast and TF32, and NCCL's rule on host tensors. It has no real kernels, memory,
-streams or FSDP, and says nothing of speed.
+It has a GPU's rules on devices, autocast, TF32, FlashAttention and CUDA graphs, and NCCL's rule on host tensors. It
+has no real kernels, compiler, memory, streams or FSDP, and says nothing of speed.
 """
 
 import os
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from torch._dynamo.utils import counters
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import _pop_mode_temporarily
 from torch.utils import checkpoint
 
+from .flash import flash_kernel
+from .graphs import Graph, capturing
 from .tensors import GPU, Gpu
 
 with suppress(ImportError):
@@ -78,13 +82,24 @@ def _ddp_on_the_cpu(start=DistributedDataParallel.__init__):
     return init
 
 
+def _left_plain(function, **options):
+    counters["stats"]["unique_graphs"] += 1
+    return function
+
+
 @contextmanager
 def stand_in(kind="bf16"):
+    gpu = Gpu()
     answers = _cuda_answers(KINDS[kind])
     changes = [patch.object(torch.cuda, name, _answering(answer)) for name, answer in answers.items()]
     has_bf16 = KINDS[kind].capability >= (8, 0)
     changes += [
         patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=True: has_bf16 or including_emulation),
+        patch.object(torch.cuda, "CUDAGraph", Graph),
+        patch.object(torch.cuda, "graph", partial(capturing, gpu)),
+        patch.object(torch.cuda, "get_sync_debug_mode", lambda: gpu.refuses_waits),
+        patch.object(torch.cuda, "set_sync_debug_mode", partial(setattr, gpu, "refuses_waits")),
+        patch.object(torch, "compile", _left_plain),
         patch.object(torch.accelerator, "is_available", _answering(True)),
         patch.object(torch.accelerator, "current_accelerator", _answering(torch.device("cuda"))),
         patch.object(torch.accelerator, "current_device_index", _answering(0)),
@@ -101,6 +116,6 @@ def stand_in(kind="bf16"):
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1", ACCELERATE_USE_CPU="false"),
     ]
     with ExitStack() as stack:
-        for change in [*changes, Gpu()]:
+        for change in [*changes, *([flash_kernel()] if has_bf16 else []), gpu]:
             stack.enter_context(change)
         yield

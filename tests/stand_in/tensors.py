@@ -15,6 +15,7 @@ CROSSING = {"copy_", "__set__", "view_as", "expand_as", "reshape_as", "_has_comp
 MOVING = {"to", "cpu", "cuda", "type_as"}
 COLLECTIVES = {"all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "broadcast", "reduce"}
 COLLECTIVES |= {"gather", "scatter", "reduce_scatter_tensor", "all_to_all", "send", "recv", "isend", "irecv"}
+WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "masked_select"}
 PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 
 
@@ -76,6 +77,7 @@ class Gpu(TorchFunctionMode):
         super().__init__()
         self.places = WeakKeyDictionary()
         self.default_place = HOST  # Of tensors that were made out of sight: by NumPy, from a file, or by autograd.
+        self.refuses_waits = False  # As in the capture of a CUDA graph. Copies from the host are refused too.
 
     def place_of(self, tensor):
         return self.places.setdefault(storage_of(tensor), self.default_place)
@@ -99,6 +101,8 @@ class Gpu(TorchFunctionMode):
         if name in MOVING and tensors and tensors[0] is args[0]:
             return self.move(name, args, options)
         self.check(function, args, tensors, place)
+        if (name in WAITING and place is GPU) or (name in ("tensor", "as_tensor") and options.get("device") == GPU):
+            self.wait(name)
 
         if (asked := torch.device(named(options.get("device")) or "meta").type) != "meta":
             place, options["device"] = GPU if asked == "cuda" else HOST, HOST
@@ -109,6 +113,10 @@ class Gpu(TorchFunctionMode):
         if name == "as_tensor" and tensors and result is tensors[0] and self.place_of(result) is not place:
             result = result.clone()
         return self.put(result, place)
+
+    def wait(self, name):
+        if self.refuses_waits:
+            raise RuntimeError(f"called a synchronizing CUDA operation, in {name}")
 
     def attribute(self, getter, tensor):
         name = getattr(getter.__self__, "__name__", "")
@@ -166,6 +174,8 @@ class Gpu(TorchFunctionMode):
         if device is not None and device.type == "meta":
             return tensor.to(device, dtype)
         place = self.place_of(tensor) if device is None else GPU if device.type == "cuda" else HOST
+        if place is not self.place_of(tensor):
+            self.wait(name)
         copies = options.get("copy", False) or place is not self.place_of(tensor)
         layout = options.get("memory_format") or torch.preserve_format
         return self.put(torch.Tensor.to(tensor, dtype or tensor.dtype, copy=copies, memory_format=layout), place)
