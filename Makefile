@@ -19,7 +19,7 @@ soak: .venv/requirements-dev.txt
 
 sweep: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
 sweep: .venv/requirements-dev.txt .venv/transformers-4
-	$(BIN)/pytest --numprocesses 2 tests/models/test_templates.py
+	$(BIN)/pytest --numprocesses 2 tests/models/test_templates.py tests/tasks/test_episodes.py -k template
 	$(BIN)/python tests/sweep.py $(ARGS)
 
 lint: .venv/requirements-dev.txt

@@ -7,6 +7,7 @@ interleaved. Without --eval, --train and --speech, it uses the folder that PLAIN
 import argparse
 import json
 import re
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -19,7 +20,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.measure import LAUNCH, data_folder, run_for_result
+from benchmarks.measure import LAUNCH, ROOT, data_folder, run_for_result
 from plainloop.config import RunConfig, Source
 from plainloop.console import table
 from plainloop.data.sources import open_source
@@ -58,7 +59,7 @@ def peer_settings(work: str, rows_a_step: int) -> list[str]:
             for size in sizes
             for sort in (True, False)[: 1 + (size == 8)]
         ]
-    elif work == "grpo":
+    elif work in ("grpo", "episodes"):
         settings = [{"peer": "TRL"}] + [TRL | {"batch": size} for size in (*SIZES[1:], 2 * SIZES[2])]
     elif work == "generate":
         pairs = [(SIZES[2], 8), (SIZES[2], 16), (SIZES[2], 32)]
@@ -105,6 +106,12 @@ def _step_size(work: str, options: argparse.Namespace) -> int:
     return options.pairs_a_step if work == "dpo" else options.rows_a_step
 
 
+def _teach_calling(folder: Path) -> Path:
+    flags = ["--config=configs/tools.yaml", "--data.eval={}", f"--output_dir={folder / 'tools'}"]
+    subprocess.run([sys.executable, "train.py", *flags], cwd=ROOT, check=True, capture_output=True)
+    return folder / "tools/final"
+
+
 def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str]:
     if work == "speech":
         flags = ["--task=speech", f"--model.name={options.speech_model}", f"--data.eval={options.speech.absolute()}"]
@@ -136,6 +143,11 @@ def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str
             "--train.batch_size=128",
             "--train.max_steps=1",
         ]
+    if work == "episodes":
+        steps = ["--train.batch_size=4", "--train.max_steps=1", "--data.eval={}"]
+        own = {"reward": "benchmarks.rewards.by_lot", "samples": 8, "max_new_tokens": 40}
+        model = f"--model.name={options.tools_model or _teach_calling(folder)}"
+        return ["--config=configs/tools_grpo.yaml", model, f"--task_options={json.dumps(own)}", *steps]
     if work == "grpo":
         rows = islice(read_json_lines(data_folder("gsm8k", "sums") / "train.jsonl"), 4)
         file = _write(folder / "grpo.jsonl", ({"prompt": row.get("question") or row["prompt"]} for row in rows))
@@ -214,10 +226,11 @@ def main() -> None:
     text, speech = data_folder(), data_folder("speech", "speech")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     works = ["eval", "train", "generate", "speech", "dpo", "grpo", "choices", "choices5", "system_eval", "system_train"]
-    works += ["embedding", "label_classes", "label_chat"]
+    works += ["episodes", "embedding", "label_classes", "label_chat"]
     parser.add_argument("--works", nargs="+", choices=works, default=works, help="What to measure.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A causal language model.")
     parser.add_argument("--speech_model", default="openai/whisper-tiny", help="A Whisper model.")
+    parser.add_argument("--tools_model", type=Path, help="From configs/tools.yaml. Else that is run first.")
     parser.add_argument("--eval", type=Path, default=text / "eval.jsonl", help="Rows to evaluate and generate for.")
     parser.add_argument("--train", type=Path, default=text / "train.jsonl", help="Rows to train on.")
     parser.add_argument("--speech", type=Path, default=speech / "eval.jsonl", help="Clips to transcribe.")

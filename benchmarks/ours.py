@@ -16,6 +16,7 @@ from torch import nn
 from benchmarks.measure import hand_back, matmul_rate, measured
 from eval_loop import evaluate
 from plainloop.arguments import parse_arguments
+from plainloop.batch import Sample
 from plainloop.data.sets import load_sets
 from plainloop.hardware.modes import evaluation_mode
 from plainloop.hardware.parallel import parallelize
@@ -82,7 +83,7 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
             for step in islice(steps, config.train.max_steps):
                 if hasattr(task, "rollout"):
                     step = roll_out(accelerator, task, parallel, step, budget)
-                    sampled += step.targets
+                    sampled += sum(len(example.ids) for example in step.examples if isinstance(example, Sample))
                 if hasattr(task, "step_loss"):
                     step = cache_gradients(accelerator, task, parallel, step)
                 losses.append(

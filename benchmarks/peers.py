@@ -7,6 +7,7 @@ object with the fields of `Setting`.
 import copy
 import json
 import os
+import random
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from plainloop.batch import Example, pad, pad_inputs
 from plainloop.chunks import chunks
 from plainloop.data.order import step_examples
 from plainloop.data.sets import load_sets
+from plainloop.episodes.tools import load_tools
 from plainloop.hardware.cpu_matmul import use_fastest_cpu_matmul
 from plainloop.models.lora import add_lora
 from plainloop.tasks import load_task
@@ -36,6 +38,23 @@ from plainloop.tasks import load_task
 
 def has_bf16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+# How TRL is to read a reply in samples/tools/template.jinja.
+CALLS = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open": "<call>",
+            "close": "</call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}
 
 
 @dataclass
@@ -178,14 +197,21 @@ def grpo(setting: Setting, task: Any, model: Any, data: Any) -> dict[str, Any]:
     settings |= {"num_generations": own.samples, "max_completion_length": own.max_new_tokens, "shuffle_dataset": False}
     settings |= {"gradient_checkpointing": False} if setting.tuned else {}
     sampled: list[int] = []
+    tools = list(load_tools(task.config).values())
+    if tools:  # Its limit is on all turns and results together.
+        turns = task.config.eval.max_turns
+        settings |= {"max_tool_calling_iterations": turns - 1, "max_completion_length": turns * own.max_new_tokens}
+        task.tokenizer.response_template = CALLS
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         sampled.extend(map(len, completion_ids))
+        if tools:
+            return [random.random() for _ in completions]
         return [of_text(messages[0]["content"]) for messages in completions]
 
     task.tokenizer.pad_token = task.tokenizer.pad_token or task.tokenizer.eos_token
     arguments = trl.GRPOConfig(**settings | trainer_options(setting))
-    trainer = trl.GRPOTrainer(model, reward, arguments, rows, processing_class=task.tokenizer)  # type: ignore[arg-type]
+    trainer = trl.GRPOTrainer(model, reward, arguments, rows, processing_class=task.tokenizer, tools=tools or None)  # type: ignore[arg-type]
     with measured() as result:
         trainer.train()
     return result | {"losses": [], "sampled": sum(sampled)}
@@ -286,12 +312,16 @@ def run(work: str, setting: Setting, flags: list[str]) -> dict[str, Any]:
         torch.bfloat16 if has_bf16() and (lora or not train_set) else torch.float32
     )  # Only trained weights need fp32.
     model = task.auto_class.from_pretrained(task.config.model.name, dtype=dtype, device_map=device, use_kernels=False)
-    model.config.use_cache = work in ("speech", "grpo")  # Scoring needs no cache, and padding-free batches forbid one.
+    model.config.use_cache = work in (
+        "speech",
+        "grpo",
+        "episodes",
+    )  # Scoring needs no cache, and padding-free batches forbid one.
     with torch.no_grad():  # The same warm-up that plainloop's start-up checks give it.
         inputs = {name: tensor.to(device) for name, tensor in task.probe(model).items()}
         model(**{name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in inputs.items()})
     model = add_lora(model, lora, task.lora_task, train_embeddings=False) if lora else model
-    measure = {"train": train, "dpo": dpo, "grpo": grpo, "speech": transcribe}.get(
+    measure = {"train": train, "dpo": dpo, "grpo": grpo, "episodes": grpo, "speech": transcribe}.get(
         work.removeprefix("system_"), evaluate
     )
     measure = choose if work.startswith("choices") else measure

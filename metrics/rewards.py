@@ -1,11 +1,13 @@
 """Any metric as a reward: its score on one row, or a weighted sum of several. Where lower is better, it is negated."""
 
 import math
+from itertools import islice
+from typing import Any
 
 from plainloop.config import RunConfig
-from plainloop.errors import FAILURES, UserError, blame
-from plainloop.evaluation.counting import count_batched, count_what_is_there
-from plainloop.evaluation.metric import Counts, Metric
+from plainloop.errors import UserError, blame
+from plainloop.evaluation.counting import Outcome, count_or_fail, count_or_fail_together, count_what_is_there
+from plainloop.evaluation.metric import Metric
 from plainloop.record import Record
 from plainloop.training.rollouts import Rewarded
 
@@ -18,6 +20,7 @@ class Reward:
 
     def __init__(self, names: str | list[str] | dict[str, float], config: RunConfig) -> None:
         self.names = weights_of(names)
+        self.concurrency = config.eval.concurrency
         self.is_one_metric = list(self.names.values()) == [1]
         self.metrics: dict[str, Metric] = {}
         for name in self.names:
@@ -48,30 +51,37 @@ class Reward:
         """For eval.metrics: the parts, and their sum."""
         return list(self.names) if self.is_one_metric else [*self.names, "reward"]
 
-    def __call__(self, records: list[Record]) -> list[Rewarded]:
-        together = {
-            key: count_batched(key, metric, records) for key, metric in self.metrics.items() if metric.count_many
-        }
+    def __call__(self, groups: list[list[Record]]) -> list[Rewarded]:
+        """For each sample, in order. A part with no value for a whole group does not apply to its row."""
+        records = [record for group in groups for record in group]
+        outcomes = {key: iter(self._outcomes(key, records)) for key in self.metrics}
         rewards = []
-        for index, record in enumerate(records):
-            counts, scores = {}, {}
-            for key, metric in self.metrics.items():
-                try:
-                    counted = together[key][index] if key in together else count_what_is_there(metric, record)[0]
-                    if counted is not None:
-                        counts[key], scores[key] = counted, float(metric.score(counted))
-                except FAILURES as error:
-                    raise UserError(f"The reward '{key}' failed on {_sample(record)}: {blame(error)}") from error
-                if not math.isfinite(scores.get(key, 0)):
-                    raise UserError(f"The reward '{key}' is {scores[key]} on {_sample(record)}. Give a number.")
-            rewards.append((self._sum(counts, record), {} if self.is_one_metric else scores))
+        for group in groups:
+            own = {key: list(islice(outcomes[key], len(group))) for key in self.metrics}
+            applying = {key: found for key, found in own.items() if any(part is not None for part in found)} or own
+            for number, record in enumerate(group):
+                rewards.append(self._reward(record, {key: found[number] for key, found in applying.items()}))
         return rewards
 
-    def _sum(self, counts: dict[str, Counts], record: Record) -> float:
-        if not (total := self.total.combine and self.total.combine(counts)):
-            cause = "The row has no answer." if record.reference is None else "Return 0 for a wrong text."
-            raise UserError(f"The reward gave no value on {_sample(record)}. {cause}")
-        return total["sum"]
+    def _outcomes(self, key: str, records: list[Record]) -> list[Outcome]:
+        metric = self.metrics[key]
+        if metric.count_many:
+            return count_or_fail_together(key, metric, records)
+        return count_or_fail(key, lambda record: count_what_is_there(metric, record)[0], records, self.concurrency)
+
+    def _reward(self, record: Record, outcomes: dict[str, Outcome]) -> Rewarded:
+        counts, scores = {}, {}
+        for key, outcome in outcomes.items():
+            if isinstance(outcome, BaseException):
+                return None, {}, f"The reward '{key}' failed on {_sample(record)}: {blame(outcome)}"
+            if outcome is None:
+                cause = "The row has no answer." if record.reference is None else "Return 0 for a wrong text."
+                return None, {}, f"The reward '{key}' gave no value on {_sample(record)}. {cause}"
+            counts[key], scores[key] = outcome, float(self.metrics[key].score(outcome))
+            if not math.isfinite(scores[key]):
+                return None, {}, f"The reward '{key}' is {scores[key]} on {_sample(record)}. Give a number."
+        total: Any = self.total.combine and self.total.combine(counts)
+        return total["sum"], {} if self.is_one_metric else scores, None
 
 
 def _sample(record: Record) -> str:

@@ -24,6 +24,8 @@ class Example:
     too_long: str | None = None  # Why it had to be truncated, if it was. data.too_long decides what follows.
     group: dict[str, str | None] = field(default_factory=dict)
     answer_tokens: int = 0  # Of its longest answer, for a task that generates.
+    chat: dict[str, Any] | None = None  # For an episode: the prompt's `messages`, and the `tools`' schemas.
+    call_prompts: list[list[int]] = field(default_factory=list)  # Those of the row's earlier turns that call a tool.
     # The loader and the loops fill in the rest.
     index: int = 0
     where: str = ""
@@ -39,6 +41,7 @@ class Example:
     is_skipped: bool = False  # In training: its targets count in the step's divisor, but it is not computed.
     in_training: bool = False  # For `collate`, which has no model to ask.
     is_trial: bool = False  # In the memory trial before step 1.
+    is_spare: bool = False  # Beyond the step's own rows, for a `rollout` that may need more.
 
     @property
     def cost(self) -> int:
@@ -61,6 +64,10 @@ class Sample(Example):
     temperature: float = 1.0  # It is scored at the one that it was drawn at.
     reward: float | None = None
     rewards: dict[str, float] = field(default_factory=dict)  # The parts of a reward that has several.
+    failure: str | None = None  # Why it could not be judged. It then has no reward.
+    messages: list[dict[str, Any]] | None = None  # Of an episode. Its `ids` have the tokens between turns too.
+    figures: dict[str, float] = field(default_factory=dict)  # For the log, which has their mean.
+    seconds: dict[str, float] = field(default_factory=dict)  # Its share of the time that each kind of work took.
 
 
 def sequences_of(example: Example) -> list[dict[str, Any]]:
@@ -80,6 +87,7 @@ class Batch:
     # The model that is evaluated or sampled from. A teacher that scores the batch too keeps no KV cache or metrics.
     measured: nn.Module | None = None
     reductions: dict[str, Reduction] = field(default_factory=dict)  # The per-token metrics, by name.
+    prefixes: Any = None  # A PrefixCache, for a batch of prompts that go on from earlier ones.
     originals: dict[str, tuple[Tensor, Tensor, int]] = field(default_factory=dict, repr=False)  # See `on_cpu`.
 
     def __getitem__(self, name: str) -> Tensor:

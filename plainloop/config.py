@@ -240,6 +240,22 @@ class Eval:
     """Columns, such as an id, to copy into each line of the predictions, under 'columns'."""
     answer_match: Literal["first", "last"] = "first"
     """Which match of answer_pattern counts. A model that reasons may correct itself."""
+    tools: list[str] = field(default_factory=list)
+    """Functions that the model may call, as my_module.my_function. They run in rollouts and predict.py too."""
+    respond: str | None = None
+    """my_module.my_function(messages, row, state): the messages that follow an answer, or None to end."""
+    max_turns: int = limited(8, at_least=1, at_most=999)
+    """Most turns that the model writes in an episode."""
+    tool_seconds: float = limited(30.0, above=0, at_most=86_400)
+    """A tool's call is given up after this long."""
+    max_result_tokens: int = limited(512, at_least=1)
+    """A tool's result is cut to this length."""
+    concurrency: int = limited(32, at_least=1, at_most=1024)
+    """Most calls at a time, on each process, of tools and of your own metrics and rewards that wait."""
+
+    @property
+    def plays_episodes(self) -> bool:
+        return bool(self.tools or self.respond)
 
 
 @dataclass(frozen=True)

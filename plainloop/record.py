@@ -24,6 +24,8 @@ class Record:
     thought: str | None = None  # What the model thought before its answer. It is not part of the prediction.
     references: list[str] | None = None  # Every accepted answer, if the row lists them.
     samples: list[str] | None = None  # If several texts were drawn. The prediction is the first.
+    messages: list[dict[str, Any]] | None = None  # A whole episode. The prediction is its last answer.
+    episode: dict[str, int] | None = None  # Its numbers of turns, calls, failed_calls and cut_results.
     columns: dict[str, Any] = field(default_factory=dict)  # Those that eval.keep_columns names.
     truncated: str | None = None  # Why the row was cut to fit, if it was.
     seen: str | None = None  # Of such a row, the start and the end of what the model got.

@@ -169,3 +169,5 @@ class Generated:
     ids: list[int] = field(default_factory=list)  # Without the stop token.
     thought: str | None = None
     stop: list[int] = field(default_factory=list)  # The stop token, if one ended it.
+    messages: list[dict[str, Any]] | None = None  # Of an episode, whose last turn this is.
+    episode: dict[str, int] | None = None  # Its turns, calls and failures.

@@ -1,7 +1,9 @@
 """Rules for text that reading data, the tasks, the metrics and the report all share."""
 
+import json
 import re
 import unicodedata
+from typing import Any
 
 # Scripts written without spaces count each character, with its marks, as a word.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
@@ -14,6 +16,20 @@ def tidy(name: str) -> str:
 
 # In a prediction or a reference, each tool call is a line: this mark, the name, and the arguments as JSON.
 CALL_MARK = "[call] "
+
+
+def call_line(name: str, arguments: Any) -> str:
+    return f"{CALL_MARK}{name} {json.dumps(arguments, sort_keys=True, ensure_ascii=False)}"
+
+
+def transcript(messages: list[dict[str, Any]]) -> list[str]:
+    """A line for each message and each call, for people to read."""
+    lines = []
+    for message in messages:
+        lines += [f"{message['role']}: {message['content']}"] if message["content"] else []
+        for call in message.get("tool_calls", []):
+            lines.append(call_line(call["function"]["name"], call["function"]["arguments"]))
+    return lines
 
 
 def matches(pattern: str, text: str) -> list[str]:

@@ -8,14 +8,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from metrics.rewards import Reward
-from plainloop.batch import Batch, Example
+from plainloop.batch import Batch, Example, Sample
 from plainloop.config import RunConfig, limited, updated, with_defaults
 from plainloop.data.fields import Fields
 from plainloop.errors import UserError
 from plainloop.scores import Scores
 from plainloop.tasks.causal_lm import CausalLM
 from plainloop.tensors import to_device
-from plainloop.training.rollouts import give_rewards, sample
+from plainloop.text import CALL_MARK
+from plainloop.training.rollouts import give_rewards, leave_out, sample
 
 
 class GRPO(CausalLM):
@@ -28,11 +29,13 @@ class GRPO(CausalLM):
         max_new_tokens: int | None = limited(None, at_least=1)  # null: eval.generate.max_new_tokens.
         temperature: float = limited(1.0, above=0)
         beta: float = limited(0.0, at_least=0)  # The weight of the KL from the model that the run began with.
+        refill: bool = False  # Draw further prompts in place of groups whose rewards are all equal.
 
     def resolve(self, config: RunConfig) -> RunConfig:
         """The reward is also measured in evaluation, on texts as long as the samples, and picks best/."""
         self.reward = Reward(self.options.reward, config)
         self.best_metric = self.reward.key
+        self.spare_rows = 3 * config.train.batch_size if self.options.refill else 0
         metrics = list(dict.fromkeys([*(config.eval.metrics or []), *self.reward.metric_names]))
         config = with_defaults(config, {"eval.generate.max_new_tokens": self.options.max_new_tokens})
         return super().resolve(updated(config, {"eval.metrics": metrics}))
@@ -43,6 +46,11 @@ class GRPO(CausalLM):
             raise UserError("there is no prompt to sample from. Give the row `prompt` or `messages`.")
         if fields.training and self.reward.needs_answers and examples[-1].reference is None:
             raise fields.missing("completion", expected="The reward compares with an answer. ")
+        needs_tools = examples[-1].call_prompts or (
+            examples[-1].may_call and CALL_MARK not in str(examples[-1].reference)
+        )
+        if fields.training and needs_tools and not self.config.eval.tools:
+            raise UserError("the row has tools, and nothing would run them. Name their functions in eval.tools.")
         return examples
 
     def prepare(self, model: PreTrainedModel) -> None:
@@ -52,16 +60,22 @@ class GRPO(CausalLM):
 
     def rollout(self, model: PreTrainedModel, examples: list[Example], step: int) -> list[Example]:
         options = self.options
-        groups = sample(self, model, examples, options.samples, options.max_new_tokens, options.temperature)
-        give_rewards(groups, self.reward)
+        prompts = [example for example in examples if not example.is_spare]
+        spares = [example for example in examples if example.is_spare]
         has_other_terms = options.beta or self.runner_for(model).router_weight
-        for group in groups:
-            rewards = [drawn.reward or 0.0 for drawn in group]
-            mean, spread = fmean(rewards), stdev(rewards)
-            for drawn, reward in zip(group, rewards, strict=True):
-                drawn.inputs["advantage"] = (reward - mean) / (spread + 1e-4) if spread else 0.0
-                drawn.is_skipped = not spread and not has_other_terms  # Its gradient would be 0.
-        return [drawn for group in groups for drawn in group]
+        samples: list[Example] = []
+        while prompts:
+            groups = sample(self, model, prompts, options.samples, options.max_new_tokens, options.temperature)
+            give_rewards(groups, self.reward)
+            equal = [group for group in groups if not set_advantages(group)]
+            prompts, spares = spares[: len(equal)], spares[len(equal) :]
+            for number, group in enumerate(equal):
+                for drawn in group:
+                    drawn.is_skipped |= not has_other_terms  # Its gradient would be 0.
+                    if number < len(prompts):  # Another prompt takes its place.
+                        leave_out(drawn)
+            samples += [drawn for group in groups for drawn in group]
+        return samples
 
     def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         scores = super().score(model, batch)
@@ -74,6 +88,17 @@ class GRPO(CausalLM):
             scores.values["kl"] = scores.sum_by_example(sampled_kl(scores.log_probs, reference.log_probs))
             scores.loss = scores.loss + self.options.beta * scores.values["kl"]
         return scores
+
+
+def set_advantages(group: list[Sample]) -> bool:
+    """Returns whether any is other than 0. A sample that could not be judged has no part in this."""
+    rewards = [drawn.reward for drawn in group if drawn.reward is not None]
+    differ = len(set(rewards)) > 1
+    mean, spread = (fmean(rewards), stdev(rewards)) if differ else (0, 0)
+    for drawn in group:
+        is_judged = differ and drawn.reward is not None
+        drawn.inputs["advantage"] = ((drawn.reward or 0) - mean) / (spread + 1e-4) if is_judged else 0.0
+    return differ
 
 
 def sampled_kl(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:

@@ -150,8 +150,37 @@ def sums() -> None:
     write("sums/eval.jsonl", rows[240:])
 
 
+def products() -> None:
+    """The worked chats have one wording. The questions have four, and one of those holds a number that is no factor."""
+    wordings = {
+        "times": "What is {a} times {b}?",
+        "sign": "Work out {a} * {b}.",
+        "boxes": "We have {a} boxes of {b} pens. How many pens is that?",
+        "order": "Order {other} is for {a} lamps at {b} cents each. What is the total?",
+    }
+    generator = random.Random(0)
+    chats, questions = [], []
+    for number in range(348):
+        a, b, other = (generator.randint(102, 989) for _ in range(3))
+        wording = "times" if number < 48 else list(wordings)[number % 4]
+        prompt = wordings[wording].format(a=a, b=b, other=other)
+        if number >= 48:
+            questions.append({"prompt": prompt, "completion": str(a * b), "wording": wording})
+            continue
+        call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": a, "b": b}}}
+        messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "name": "multiply", "content": str(a * b)})
+        messages.append({"role": "assistant", "content": str(a * b)})
+        chats.append({"messages": messages})
+    write("tools/chats.jsonl", chats)
+    write("tools/train.jsonl", questions[:240])
+    write("tools/eval.jsonl", questions[240:])
+
+
 def main() -> None:
     sums()
+    products()
     shapes("train", 24)
     shapes("eval", 12)
     texts = []

@@ -11,6 +11,8 @@ from plainloop.arguments import load_config
 
 LORA = {"model__lora": {"r": 2, "merge": True}}
 GRPO = {"reward": "my_metrics.output_letters", "samples": 3, "max_new_tokens": 4, "beta": 0.1}
+TOOLS = {"model__chat_template": "samples/tools/template.jinja", "eval__answer_pattern": None}
+ROOMY = {"max_position_embeddings": 512}
 # For each case: its config, the tiny model that takes the place of the config's, and other keys.
 CASES = {
     "causal_lm": ("causal_lm", "llama", {}),
@@ -30,6 +32,8 @@ CASES = {
     "dpo": ("dpo", "llama", {}),
     "freeze": ("freeze", "llama", {"task_options": {"frozen": ["*.layers.0.*"], "rates": {"*.norm.*": 1e-3}}}),
     "grpo": ("grpo", "llama", {"task_options": GRPO, "eval__answer_pattern": None}),
+    "tools": ("tools", "llama", {"model__max_length": 400}),
+    "tools_grpo": ("tools_grpo", "llama", TOOLS | {"task_options": GRPO | {"refill": True}}),
     "on_policy_distill": ("on_policy_distill", "gpt2", {"task_options__max_new_tokens": 4}),
     "embedding": ("embedding", "bert", {}),
     "reward_model": ("reward_model", "llama", {}),
@@ -63,7 +67,7 @@ def use_case(project, model_folder, case):
     project.keys = {"config": str(ROOT / f"configs/{config}.yaml"), "threads": 1, "report": False} | plain.CONSTANT
     project.keys |= {"train__batch_size": 3, "train__lr": 1e-4, "eval__generate__max_new_tokens": 3, "eval__every": 99}
     project.keys |= {"model__max_length": 256, "data__workers": None if case == "causal_lm" else 0} | keys
-    project.keys |= {"model__name": model_folder(kind)} if kind else {}
+    project.keys |= {"model__name": model_folder(kind, **ROOMY if "tools" in case else {})} if kind else {}
     if case == "reward_model":
         use_calmer_model(project, model_folder)
     project.keys |= {"task_options__teacher": model_folder("llama")} if "distill" in case else {}

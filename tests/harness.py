@@ -210,7 +210,7 @@ class Results:
     def lines(self, split=None):
         lines = [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
         measured = ("seconds", "tokens_per_second", "peak_memory_gb", "share_of_peak")
-        timeless = [{k: v for k, v in line.items() if k not in measured} for line in lines]
+        timeless = [{k: v for k, v in line.items() if not k.endswith(measured)} for line in lines]
         return [line for line in timeless if split in (None, line["split"])]
 
     def losses(self):

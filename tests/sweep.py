@@ -123,13 +123,16 @@ def main(wanted):
     found = defaultdict(list)
     for kind, family, path in [*results, *run_all(outcome_with_lora, causal, gpus.enter)]:
         found[kind, path].append(family)
-    if not wanted:
+    if not kinds:
+        page = ROOT / "docs/families.md"
+        start, _, table = page.read_text().partition("From transformers")
         lines = [f"From transformers {transformers.__version__}:\n\n| task | path | families |\n| --- | --- | --- |"]
+        if wanted:  # The other rows stay.
+            lines += [line for line in table.splitlines()[4:] if TITLES["readers"] not in line]
         for kind, path in sorted(found, key=lambda key: (list(TITLES).index(key[0]), key[1])):
             names = "all the others above" if path == "as without" else ", ".join(found[kind, path])
             lines.append(f"| {TITLES[kind]} | {path} ({len(found[kind, path])}) | {names} |")
-        page = ROOT / "docs/families.md"
-        page.write_text(page.read_text().partition("From transformers")[0] + "\n".join(lines) + "\n")
+        page.write_text(start + "\n".join(lines) + "\n")
     return int(any(path == "FAILED" for _, path in found))
 
 

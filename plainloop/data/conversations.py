@@ -123,7 +123,7 @@ def _history(fields: Fields) -> list[Message]:
                 for pair in turns
                 for r, text in zip(("user", "assistant"), pair, strict=True)
             ]
-        if turns and (messages := _messages(turns, "history")) and fields.get("history"):
+        if turns and (messages := read_messages(turns, "history")) and fields.get("history"):
             return messages
     return []
 
@@ -160,14 +160,14 @@ def read_turns(fields: Fields, role: str, speaker: str | None) -> list[Message]:
     value = _as_written(fields, fields.value(role))
     if speaker and isinstance(value, str) and _LISTED_TURNS.match(value) and re.search("role|from", value):
         if fields.source_row.from_table:
-            return _messages(value, role)
+            return read_messages(value, role)
         fields.note(f"'{fields.column(role)}' looks like a list of messages, but is a text, and is taken as one")
     if speaker and not isinstance(value, list) and not (isinstance(value, dict) and {"role", "from"} & set(value)):
         return [{"role": speaker, "content": fields.text(role)}]
-    return _messages([value] if isinstance(value, dict) and speaker else value, role)
+    return read_messages([value] if isinstance(value, dict) and speaker else value, role)
 
 
-def _messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: Any, column: str) -> list[Message]:
     if not (messages := as_list(value, column)):
         raise UserError(f"'{column}' is an empty list. Remove the row.")
     return [_message(message, f"{column}[{position}]") for position, message in enumerate(messages)]

@@ -177,7 +177,8 @@ def _examples_of(task: Encoder, row: Row, training: bool, outcome: _Outcome) -> 
         lost.append("truncated" if config.data.too_long == "truncate" else "dropped")
         if config.data.too_long != "truncate":
             return []
-    if not any(example.targets or not (example.labelled or fields.is_only_trained) for example in examples):
+    is_asked = not fields.is_only_trained and any(example.chat or not example.labelled for example in examples)
+    if not is_asked and not any(example.targets for example in examples):
         lost.append("no_target")
         return []
     if training and rolls_out and examples[-1].prompt:  # A row is one prompt, whatever its earlier turns.

@@ -12,6 +12,7 @@ from plainloop.chunks import chunks
 from plainloop.config import Config
 from plainloop.data.sets import ExampleSet, StoredSet, StreamedSet
 from plainloop.errors import UserError
+from plainloop.rng import mix_seeds
 
 
 def count_steps(config: Config, data: ExampleSet | None) -> int:
@@ -40,6 +41,24 @@ def step_examples(config: Config, data: ExampleSet, start: int) -> Iterator[list
             replace(example, seed=(config.seed, step, index), in_training=True)
             for index, example in enumerate(examples)
         ]
+
+
+def spare_examples(config: Config, data: ExampleSet, step: int, taken: list[Example], count: int) -> list[Example]:
+    """Up to `count` other rows for a step. They are drawn apart, so the order of the steps' own rows stays as it is."""
+    if not count:
+        return []
+    if not isinstance(data, StoredSet):
+        raise UserError(
+            "Further prompts cannot be drawn from a stream. Turn data.streaming or task_options.refill off."
+        )
+    order = data.order(mix_seeds([config.seed, step]), 0)
+    found = {(example.source, example.index): example for example in data.take(order[: count + len(taken)].tolist())}
+    for example in taken:
+        found.pop((example.source, example.index), None)
+    return [
+        replace(example, seed=(config.seed, step, index), in_training=True, is_spare=True)
+        for index, example in enumerate(islice(found.values(), count), len(taken))
+    ]
 
 
 def _draw_steps(config: Config, data: ExampleSet, start: int) -> Iterator[list[Example]]:

@@ -11,7 +11,19 @@ from plainloop.evaluation.results import Group
 from plainloop.imports import import_named
 from plainloop.text import tidy
 
-_RESERVED_KEYS = ("loss", "cut_off", "step", "split", "set", "group", "examples", "tokens", "seconds")
+_RESERVED_KEYS = (
+    "loss",
+    "cut_off",
+    "step",
+    "split",
+    "set",
+    "group",
+    "examples",
+    "tokens",
+    "seconds",
+    "episodes",
+    "unjudged",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,9 @@ class SetMetrics:
     def __init__(self, config: RunConfig, set_name: str, catalog: Catalog, has_prompts: bool = False) -> None:
         """`has_prompts` says that text can be generated for the set's rows."""
         self.set_name, self.has_prompts = set_name, has_prompts
+        self.concurrency = config.eval.concurrency
+        reward = config.task_options.get("reward") or []  # A judge may fail on a row now and then.
+        self.rewards = {str(name).rpartition(".")[2] for name in ([reward] if isinstance(reward, str) else reward)}
         rules: list[tuple[Group, list[str]]] = [({}, ["loss", *(config.eval.metrics or []), "cut_off"])]
         for selector, names in config.eval.metrics_for.items():
             selected_set, group = parse_selector(selector)

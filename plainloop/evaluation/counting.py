@@ -1,5 +1,7 @@
 """Records to counts. A row is left out of a metric that needs what the row lacks, and is never scored as wrong."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from plainloop.chunks import chunks
@@ -7,8 +9,10 @@ from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
 from plainloop.evaluation.metric import Counts, Metric
 from plainloop.record import Record
+from plainloop.waiting import call_each
 
 BATCHED_AT_ONCE = 256  # The most records that a batched metric gets in one call.
+Outcome = Counts | BaseException | None
 
 
 class _IncompleteRecord(Record):
@@ -65,31 +69,79 @@ def count_batched(key: str, metric: Metric, records: list[Record]) -> list[Count
         counts = metric.count_many(records)
     except FAILURES as error:
         if len(records) == 1:
-            raise UserError(f"The metric '{key}' failed on {records[0].where}: {blame(error)}") from error
+            raise _failed(key, records[0], error) from error
         count_batched(key, metric, records[: len(records) // 2])
         count_batched(key, metric, records[len(records) // 2 :])
         rows = f"{records[0].where} and {len(records) - 1} more rows together"
         raise UserError(f"The metric '{key}' failed on {rows}: {blame(error)}") from error
+    return _one_for_each(key, counts, records)
+
+
+def count_or_fail(key: str, count: Callable[[Any], Counts | None], records: list[Record], limit: int) -> list[Outcome]:
+    """Each record's counts, or its error. Calls that wait run `limit` at a time."""
+    outcomes = [future.exception() or future.result() for future in call_each(count, records, limit)]
+    for record, outcome in zip(records, outcomes, strict=True):
+        if isinstance(outcome, SystemExit):  # That is no accident.
+            raise _failed(key, record, outcome)
+    return outcomes
+
+
+def count_or_fail_together(key: str, metric: Metric, records: list[Record]) -> list[Outcome]:
+    """The same for a batched metric. If it fails, each half is tried again, down to an eighth of the records."""
+
+    def attempt(some: list[Record], halvings: int) -> list[Outcome]:
+        try:
+            counts: list[Any] = metric.count_many(some) if some and metric.count_many else []
+        except SystemExit as error:
+            raise _failed(key, some[0], error) from error
+        except Exception as error:
+            if len(some) == 1 or not halvings:
+                return [error] * len(some)
+            return attempt(some[: len(some) // 2], halvings - 1) + attempt(some[len(some) // 2 :], halvings - 1)
+        return _one_for_each(key, counts, some)
+
+    return attempt(records, 3)
+
+
+def _one_for_each(key: str, counts: list[Any], records: list[Record]) -> list[Any]:
     if len(counts) != len(records):
         raise UserError(f"The metric '{key}' must give a value for each of {len(records)} records, not {len(counts)}.")
     return counts
 
 
-def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: list[dict[str, Counts]]) -> None:
-    """Add one metric's counts to each record's."""
-    metric = metrics.by_key[key]
+def _failed(key: str, record: Record, error: BaseException) -> UserError:
+    return UserError(f"The metric '{key}' failed on {record.where}: {blame(error)}")
+
+
+def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: list[dict[str, Counts]]) -> list[Record]:
+    """Add one metric's counts to each record's. Returns the rows that a reward failed on, if those are not most."""
+    metric, may_fail = metrics.by_key[key], key in metrics.rewards
     rows = [pair for pair in zip(records, counts, strict=True) if key in metrics.of_group(pair[0].group)]
+    found: list[Outcome]
     if metric.count_many:
         rows = [(record, own) for record, own in rows if record.prediction is not None or not metric.reads_text]
+        count_part: Any = count_or_fail_together if may_fail else count_batched
         parts = chunks((record for record, _ in rows), BATCHED_AT_ONCE)
-        found = [counted for part in parts for counted in count_batched(key, metric, part)]
+        found = [counted for part in parts for counted in count_part(key, metric, part)]
+    elif metric.combine:
+        found = [metric.combine(own) for _, own in rows]
+    elif metric.is_built_in:
+        found = [_count_built_in(key, metric, record, metrics.has_prompts) for record, _ in rows]
     else:
-        found = []
-        for record, own in rows:
-            try:
-                found.append(metric.combine(own) if metric.combine else count_row(metric, record, metrics.has_prompts))
-            except FAILURES as error:
-                raise UserError(f"The metric '{key}' failed on {record.where}: {blame(error)}") from error
+        count = partial(count_row, metric, has_prompts=metrics.has_prompts)
+        found = count_or_fail(key, count, [record for record, _ in rows], metrics.concurrency)
+
+    failures = [(record, own) for (record, _), own in zip(rows, found, strict=True) if isinstance(own, BaseException)]
+    if failures and (not may_fail or 2 * len(failures) > len(rows)):
+        raise _failed(key, *failures[0]) from failures[0][1]
     for (_, own), counted in zip(rows, found, strict=True):
-        if counted is not None:
+        if isinstance(counted, dict):
             own[key] = counted
+    return [record for record, _ in failures]
+
+
+def _count_built_in(key: str, metric: Metric, record: Record, has_prompts: bool) -> Counts | None:
+    try:
+        return count_row(metric, record, has_prompts)
+    except FAILURES as error:
+        raise _failed(key, record, error) from error

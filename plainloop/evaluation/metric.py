@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from plainloop.record import Record
+from plainloop.waiting import call
 
 # Numbers add up over rows. Lists are joined, for a metric that needs the whole set at once.
 Counts = dict[str, Any]
@@ -44,7 +45,7 @@ def averaged(function: Callable[[Record], float | None], higher_is_better: bool 
     """The mean over rows of a function of one record."""
 
     def count(record: Record) -> Counts | None:
-        value = function(record)
+        value = call(function, record)
         return None if value is None else {"sum": float(value), "n": 1}
 
     return Metric(count, ratio, higher_is_better, reads_text=getattr(function, "reads_text", True))
@@ -54,7 +55,8 @@ def batched(function: Callable[[list[Record]], Sequence[float | None]], higher_i
     """The mean over rows of a function that takes many records, and gives a value for each. It sees a row once."""
 
     def count_many(records: list[Record]) -> list[Counts | None]:
-        return [None if value is None else {"sum": float(value), "n": 1} for value in function(records)]
+        values = call(function, records)
+        return [None if value is None else {"sum": float(value), "n": 1} for value in values]
 
     reads_text = getattr(function, "reads_text", True)
     return Metric(lambda r: count_many([r])[0], ratio, higher_is_better, reads_text=reads_text, count_many=count_many)

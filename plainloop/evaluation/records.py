@@ -26,6 +26,8 @@ def add_texts(task: Any, model: PreTrainedModel, batch: Batch, scores: Scores, r
         groups = generate_in_rounds(task, model, batch, scores, count)
     for result, samples in zip(results, groups, strict=True):
         result.update(prediction=samples[0].text, cut_off=samples[0].cut_off, thought=samples[0].thought)
+        if samples[0].messages:
+            result.update(messages=samples[0].messages, episode=samples[0].episode)
         if count > 1:
             result["samples"] = [sample.text for sample in samples]
 

@@ -34,6 +34,8 @@ class EvalResult:
     lost: dict[str, int] = field(default_factory=dict)  # Rows dropped, truncated or left with no target.
     rows: str = ""  # A digest of the rows that were scored.
     notes: list[str] = field(default_factory=list)
+    episodes: dict[str, float] = field(default_factory=dict)  # An episode's mean turns, calls and failures.
+    unjudged: int = 0  # Rows that a reward failed on.
 
     @property
     def examples(self) -> int:
@@ -57,6 +59,7 @@ class EvalResult:
         start = {"step": step, "split": "eval", "set": self.name}
         lines = [start | {"group": g.group, "examples": g.examples, "tokens": g.tokens} | g.scores for g in self.groups]
         lines[0] |= {kind: rows for kind, rows in self.lost.items() if rows} | {"seconds": round(self.seconds, 3)}
+        lines[0] |= {key: value for key, value in (("episodes", self.episodes), ("unjudged", self.unjudged)) if value}
         return lines
 
 
@@ -69,11 +72,19 @@ def show_evaluation(step: int, result: EvalResult) -> None:
     notes = [lost] if (lost := lost_rows(result.lost)) else []
     if (hidden := len(result.groups) - 1 - MOST_GROUPS_SHOWN) > 0:
         notes.append(f"{hidden} more groups in metrics.jsonl")
+    if result.episodes:
+        notes.append(describe_episodes(result.episodes))
     say("\n" + table(rows))
     if notes:
         say(f"  ({', '.join(notes)})")
     for note in result.notes:
         say(f"Note: {note}.")
+
+
+def describe_episodes(means: dict[str, float]) -> str:
+    return "on average, an episode has " + ", ".join(
+        f"{mean:.2f} {name.replace('_', ' ')}" for name, mean in means.items()
+    )
 
 
 def check_finite_loss(result: EvalResult, step: int) -> None:

@@ -4,8 +4,10 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
+from plainloop.console import counted
 from plainloop.data.fields import check_group_count
 from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
@@ -39,13 +41,17 @@ class Scoreboard:
         self.rows = ""  # A digest of those that were scored.
         self._labels = GroupLabels()
         self._several_matches = 0
+        self._unjudged = 0
+        self._episodes: Counter[str] = Counter()
 
     def add(self, records: list[Record], stored: list[dict[str, Counts]] | None = None) -> list[dict[str, Any]]:
         """Count these rows, and return their lines for the predictions file. `stored` has counts to keep for each."""
         counts = stored or [{} for _ in records]
-        for key in self.keys:
-            count_rows(self.metrics, key, records, counts)
+        unjudged = {id(record) for key in self.keys for record in count_rows(self.metrics, key, records, counts)}
+        self._unjudged += len(unjudged)
         for record, own in zip(records, counts, strict=True):
+            if id(record) in unjudged:  # The sum of the parts would lack one.
+                own.pop("reward", None)
             self.add_counts(record.group, own)
             self._note(record)
         return [_line(record, own) for record, own in zip(records, counts, strict=True)]
@@ -57,11 +63,13 @@ class Scoreboard:
                 self.values_seen[group_key[0]] += 1
                 check_group_count(group_key[0], self.values_seen[group_key[0]])
             self.examples[group_key] += 1
-            for key, counted in counts.items():
-                add_counts(self.sums[group_key][key], counted)
+            for key, own in counts.items():
+                add_counts(self.sums[group_key][key], own)
 
     def _note(self, record: Record) -> None:
         self.rows = digest([self.rows, record.hash])
+        if record.episode:
+            self._episodes.update(record.episode, episodes=1)
         self._labels.add(record.group, record.values, record.reference)
         if not math.isfinite(record.loss) and len(self.non_finite) < 10:
             self.non_finite.append(record.index)
@@ -85,7 +93,12 @@ class Scoreboard:
                 f"{self._several_matches} of the texts have several different matches of eval.answer_pattern, and the "
                 "first counts. For the last, set eval.answer_match: last"
             )
-        return EvalResult(self.metrics.set_name, groups, self.non_finite, rows=self.rows, notes=notes)
+        if self._unjudged:
+            notes.append(f"the reward failed on {counted(self._unjudged, 'row')}, and its score is of the others")
+        count = self._episodes["episodes"]
+        episodes = {name: total / count for name, total in self._episodes.items() if name != "episodes"}
+        result = EvalResult(self.metrics.set_name, groups, self.non_finite, rows=self.rows, notes=notes)
+        return replace(result, episodes=episodes, unjudged=self._unjudged)
 
     def _score(self, key: str, sums: Counts, group_key: GroupKey) -> float:
         try:

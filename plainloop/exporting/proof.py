@@ -46,7 +46,7 @@ def prove(task: Any, model_class: Any, folder: Path, source: Behaviour) -> str:
     if loading["missing_keys"]:
         raise UserError(f"The export lacks the weight {min(loading['missing_keys'])}, so nothing was written.")
     if source.prompts and task.chat.has_template and not hasattr(task.chat, "processor"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, **trust)
         for chat in _CHATS:
             if tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] != task.chat.prompt(chat):
                 raise UserError("The export's tokenizer gives another prompt than ours, so nothing was written.")

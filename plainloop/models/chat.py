@@ -92,7 +92,7 @@ class Chat:
         if self.has_template and PLAIN in messages[0]:
             return self._without_template.prompt(messages)
         self._check(messages, tools)
-        return self._start() + self._ids(self.render(messages, tools, as_prompt=True))
+        return self._start() + self.ids_of(self.render(messages, tools, as_prompt=True))
 
     def encode(self, messages: list[Message], tools: Any = None) -> list[Tokens]:
         """One sequence with every answer marked; or several, if the template rewrites a turn once another follows.
@@ -138,7 +138,7 @@ class Chat:
     def _start(self) -> list[int]:
         return [] if self.writes_start else self.leading_ids
 
-    def _ids(self, text: str) -> list[int]:
+    def ids_of(self, text: str) -> list[int]:
         if self._direct:
             return self._direct.encode(text, add_special_tokens=False).ids
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -170,8 +170,8 @@ class Chat:
                 marked.append((max(inside[0], 1), inside[-1] + 1))
                 prompts.append(text[:first])
             elif inside:  # A token would straddle the boundary, but the model gets the prompt alone.
-                prompt = start + self._ids(text[:first])
-                answer = self._continuation(prompt[-2:], text[first:last])
+                prompt = start + self.ids_of(text[:first])
+                answer = self.ids_after(prompt, text[first:last])
                 apart.append(Tokens(prompt + answer, [(len(prompt), len(prompt + answer))], prompts=[text[:first]]))
         whole = [Tokens(ids[: marked[-1][1]], marked, prompts=prompts)] if marked else []
         return sorted(whole + apart, key=lambda tokens: tokens.spans[-1])
@@ -181,19 +181,20 @@ class Chat:
         cut = max(len(prompt) - 100, 0)
         tags = list(self.template.added_token.finditer(prompt, cut))
         if not tags or len(self._endings) > 1000:
-            return self._ids(prompt)
+            return self.ids_of(prompt)
         if (ending := prompt[tags[-1].start() :]) not in self._endings:
-            self._endings[ending] = self._ids(ending)
+            self._endings[ending] = self.ids_of(ending)
         return self._endings[ending]
 
-    def _continuation(self, before: list[int], text: str) -> list[int]:
+    def ids_after(self, before: list[int], text: str) -> list[int]:
         """Text that goes on from other text. Alone, some tokenizers would put a space in front of it."""
+        before = before[-2:]
         for anchor in ("", "\n", "\u2603"):
-            ids, skipped = self._ids(anchor + text), self._ids(anchor)
+            ids, skipped = self.ids_of(anchor + text), self.ids_of(anchor)
             ids = ids[len(skipped) :]
             if self.tokenizer.decode(before + ids) == self.tokenizer.decode(before) + text:
                 return ids
-        return self._ids(text)
+        return self.ids_of(text)
 
     @cached_property
     def leading_ids(self) -> list[int]:
@@ -206,7 +207,7 @@ class Chat:
 
     def plain_text(self, text: str) -> Tokens:
         """Text with no turns: every token but the first is a target, and EOS ends it."""
-        ids = self._ids(text)
+        ids = self.ids_of(text)
         ids = self.leading_ids * (ids[:1] != self.leading_ids) + ids
         eos = self._eos
         ids += [eos] if text and eos is not None and ids[-1:] != [eos] else []

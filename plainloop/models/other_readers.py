@@ -85,7 +85,7 @@ def agree_on_bos(folder: Path, chat: Chat) -> None:
     """llama.cpp and Ollama start every prompt with BOS if the tokenizer does, whatever the template writes."""
     if not chat.leading_ids or chat.prompt(ASKED)[:1] == chat.leading_ids:
         return
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     tokenizer.add_bos_token = False
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     with editing(folder / "tokenizer_config.json") as stored:

@@ -18,8 +18,9 @@ from plainloop.errors import UserError
 from plainloop.models.chat import Chat
 from plainloop.models.template import ANSWER, ANSWERED, ASKED, FUNCTION, THOUGHT, TOOL_REPLY, calling
 from plainloop.scores import Generated
-from plainloop.text import CALL_MARK
+from plainloop.text import CALL_MARK, call_line
 
+Call = tuple[str, Any]  # A name, and the arguments.
 _TAG = r"<[^<>]+>|\[[^\[\]]+\]"
 _NAME = r"[\w.-]+"
 
@@ -32,12 +33,18 @@ class Replies:
 
     def split(self, example: Example, generated: Generated, stops: list[str]) -> Generated:
         """Set the thought apart from the answer, and bring tool calls to one form."""
-        prompt = self.chat.tokenizer.decode((example.prompt or [])[-32:])
+        reply = self.read(*self._texts(example, generated, stops), example.may_call)
+        return replace(generated, thought=reply[0], text=reply[1]) if reply else generated
+
+    def calls_as_written(self, example: Example, generated: Generated, stops: list[str]) -> list[Call]:
+        return self._calls(self._split(*self._texts(example, generated, stops))[1])[1]
+
+    def _texts(self, example: Example, generated: Generated, stops: list[str]) -> tuple[str, str]:
+        """The end of the prompt, and what followed it, with their special tokens."""
         text = self.chat.tokenizer.decode(generated.ids)
         for stop in stops:
             text = text.partition(stop)[0]
-        reply = self.read(prompt, text, example.may_call)
-        return replace(generated, thought=reply[0], text=reply[1]) if reply else generated
+        return self.chat.tokenizer.decode((example.prompt or [])[-32:]), text
 
     def read(self, prompt: str, text: str, may_call: bool) -> tuple[str | None, str] | None:
         """The thought, and the answer with a line for each call. None if the text is a plain answer.
@@ -45,7 +52,7 @@ class Replies:
         `prompt` is the end of the prompt. Both keep their special tokens, and `text` has no stop token.
         """
         thought, rest = self._split(prompt, text)
-        calls: list[str] = []
+        calls: list[Call] = []
         lead = next((lead for lead in self._leads if lead and rest.lstrip().startswith(lead)), "")
         if may_call and not (lead and self._calls(lead)[1]):  # "to=user" is written as a call would be.
             rest, calls = self._calls(rest)
@@ -55,7 +62,28 @@ class Replies:
         if thought is None and not calls and not self._special.sub("", lead):
             return None
         answer = self._special.sub("", rest).strip()
-        return self._special.sub("", thought or "").strip() or None, "\n".join(filter(None, [answer, *calls]))
+        if calls:
+            answer = answer.removesuffix(self._header_of_a_call).strip()
+        lines = [answer, *(call_line(*call) for call in calls)]
+        return self._special.sub("", thought or "").strip() or None, "\n".join(filter(None, lines))
+
+    def calls_in(self, text: str) -> tuple[str, list[Call]]:
+        """Of an answer that `read` gave: its text, and the name and the arguments of each call."""
+        lines, calls = text.split("\n"), list[Call]()
+        with suppress(ValueError):
+            while lines and (found := re.fullmatch(rf"{re.escape(CALL_MARK)}({_NAME}) (.*)", lines[-1])):
+                calls.insert(0, (found[1], json.loads(found[2])))
+                lines.pop()
+        return "\n".join(lines), calls
+
+    def tries_to_call(self, ids: list[int]) -> bool:
+        """Whether the answer has the markup that opens a call, and that no plain answer has."""
+        opening = (self._call_markup or {}).get("opening", "")
+        _, text = self._split("", self.chat.tokenizer.decode(ids))
+        plain = "".join(self._made_up(ANSWERED)[1:])
+        tags = [tag for tag in re.findall(_TAG, opening) if tag not in plain and "think" not in tag]
+        patterns = [*map(re.escape, tags[:1]), _loosely(opening)]
+        return any(re.search(pattern, text) and not re.search(pattern, plain) for pattern in patterns)
 
     def without_stop(self, written: str) -> str:
         return written.removesuffix(next((stop for stop in self.chat.stop_tokens() if written.endswith(stop)), ""))
@@ -81,6 +109,13 @@ class Replies:
         """Markup in front of an answer, after a thought, without one, and after a tool's reply."""
         texts = [self._split(*self._made_up(*turns, ANSWERED))[1] for turns in ([], [calling({}), TOOL_REPLY])]
         return [self._thought_markup[2], *(text.partition(ANSWER)[0].strip() for text in texts)]
+
+    @cached_property
+    def _header_of_a_call(self) -> str:
+        """The words that the template writes between a thought and a call, such as the speaker's name."""
+        _, text = self._split(*self._made_up(calling({}) | {"reasoning_content": THOUGHT}))
+        before, calls = self._calls(text)
+        return self._special.sub("", before).strip() if calls else ""
 
     def _split(self, prompt: str, text: str) -> tuple[str | None, str]:
         thought = None
@@ -121,13 +156,13 @@ class Replies:
         follower = _loosely(after_name.lstrip()[:1])
         return markup | {"name": rf"(?:{_either(starts)})\s*({_NAME})(?=\s*{follower}|\s*<|\s*$)"}
 
-    def _calls(self, text: str) -> tuple[str, list[str]]:
-        """The text before the first call, and a line for each call with its arguments in order of name."""
+    def _calls(self, text: str) -> tuple[str, list[Call]]:
+        """The text before the first call, and the calls."""
         if not self.chat.has_template or not self.chat.template.writes_calls or not (markup := self._call_markup):
             return text, []
         first = re.search(_loosely(markup["opening"]) + rf"\s*{_NAME}", text)
         names = list(re.compile(markup["name"]).finditer(text, first.start())) if first else []
-        lines, done = [], 0
+        calls, done = [], 0
         for name, following in zip(names, [*names[1:], None], strict=False):
             if name.start() < done:  # Inside the last call's arguments.
                 continue
@@ -140,8 +175,8 @@ class Replies:
                     arguments, done = json.JSONDecoder().raw_decode(text, start.end() if start else -1)
                 except ValueError:
                     return text, []  # No valid call: it stays as it was written, and matches none.
-            lines.append(f"{CALL_MARK}{name[1]} {json.dumps(arguments, sort_keys=True, ensure_ascii=False)}")
-        return (text[: first.start()], lines) if first and lines else (text, [])
+            calls.append((name[1], arguments))
+        return (text[: first.start()], calls) if first and calls else (text, [])
 
 
 def _arguments(markup: dict[str, Any], body: str) -> dict[str, Any]:

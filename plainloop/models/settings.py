@@ -37,6 +37,7 @@ def save_settings(
         "max_length": config.model.max_length,
         "too_long": config.data.too_long,
         "reference": reference,
+        "tools": config.eval.tools,  # Only to be named in a note.
     }
     (folder / FILE).write_text(json.dumps(without_credentials(settings), indent=2, default=str), encoding="utf-8")
 
@@ -72,6 +73,13 @@ def with_saved_settings(config: RunConfig) -> RunConfig:
         before["model.language"] = "en"
     if taken := [f"{key}: {value}" for key, value in resolved.flat().items() if value != before.get(key)]:
         say(printable(f"As in the run that saved '{model.name}': {', '.join(taken)}."))
+    if saved.get("tools") and not config.eval.tools:
+        tools = ", ".join(map(str, saved["tools"]))
+        say(
+            printable(
+                f"Note: it was trained with tools, and a folder brings none. Yours were --eval.tools '[{tools}]'."
+            )
+        )
     if not config.trains and not config.predicts:
         _note_other_task(config, saved)
     return resolved

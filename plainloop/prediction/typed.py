@@ -7,6 +7,7 @@ from typing import Any
 from plainloop.console import printable, say
 from plainloop.data.rows import Row
 from plainloop.prediction.answers import Question, ScoreRows, answer
+from plainloop.text import transcript
 
 _TYPED_ROLES = ("prompt", "source", "audio", "query", "text", "image")  # The first that the task has.
 
@@ -23,7 +24,7 @@ def answer_typed(task: Any, score_rows: ScoreRows) -> None:
     else:
         say(f"Type a row as JSON, with {', '.join(task.roles)}. Ctrl-D ends.")
 
-    messages: list[dict[str, str]] = []
+    messages: list[dict[str, Any]] = []
     while (line := _read_line()) is not None:
         if not line.strip():
             messages = []
@@ -34,8 +35,10 @@ def answer_typed(task: Any, score_rows: ScoreRows) -> None:
         else:
             row = Row("what was typed", {role: line} if role else _parsed(line))
         [found] = answer(task, [Question(row, [row])], score_rows)
+        for line in transcript(found.get("messages", [])[len(asked) : -1]):
+            say(printable(f"  {line}"))
         if is_chat and "error" not in found:
-            messages = [*asked, {"role": "assistant", "content": found["prediction"]}]
+            messages = found.get("messages") or [*asked, {"role": "assistant", "content": found["prediction"]}]
         say(_as_text(found))
 
 

@@ -34,6 +34,10 @@ _OF_SAMPLES = {
     "equal_groups": "share of groups with equal rewards",
     "length": "tokens in a sample",
     "cut_off": "share of samples cut off",
+    "turns": "turns in an episode",
+    "calls": "calls in an episode",
+    "failed_calls": "failed calls in an episode",
+    "unjudged": "share of samples that could not be judged",
     "kl": "KL for each token",
 }
 _MOST_WARNED = 4  # Groups and classes of a set that get rows of their own.
@@ -107,7 +111,7 @@ def _training_charts(entries: list[list[Run]]) -> list[dict[str, Any]]:
     for key, title in ((_OF_SAMPLES if sampled else {}) | TRAINING_CURVES).items():
         each = [band([run.training_curve(key) for run in runs]) for runs in entries]
         lowest = -math.inf if key in ("loss", "reward") else 0
-        highest = 1 if key in ("equal_groups", "cut_off") else math.inf
+        highest = 1 if key in ("equal_groups", "cut_off", "unjudged") else math.inf
         if max(map(len, each)) > 1:
             charts.append({"title": title, "svg": chart_together(each, (lowest, highest))})
     return charts

@@ -17,6 +17,7 @@ from plainloop.evaluation.scoreboard import GroupKey
 from plainloop.privacy import without_folders
 from plainloop.reports.classes import Tally
 from plainloop.reports.runs import Run
+from plainloop.text import transcript
 
 SHOWN_ROWS = 5
 SHOWN_CHARACTERS = 1200
@@ -74,6 +75,14 @@ def shown(value: Any) -> str:
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+
+
+def episode_text(line: dict[str, Any]) -> str:
+    """From the model's first turn on. Empty for a line with no episode."""
+    messages = line.get("messages", [])
+    turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    own_turns = line.get("episode", {}).get("turns", len(turns))
+    return "\n".join(transcript(messages[turns[-own_turns] :])) if turns else ""
 
 
 def pick_rows(

@@ -14,7 +14,7 @@ from plainloop.data.sources import open_source, open_sources
 from plainloop.errors import UserError, brief
 from plainloop.evaluation.catalog import Catalog, SetMetrics
 from plainloop.evaluation.metric import Metric, ratio
-from plainloop.evaluation.results import flat_name
+from plainloop.evaluation.results import describe_episodes, flat_name
 from plainloop.imports import GIVEN_PREFIX
 from plainloop.privacy import without_folders
 from plainloop.record import Record
@@ -97,6 +97,10 @@ class Run:
         ]
         if line.get("cut_off"):
             found.append(f"{line['cut_off']:.0%} of the texts were cut off at {options.max_new_tokens} new tokens")
+        if line.get("unjudged"):
+            found.append(f"the reward failed on {line['unjudged']} of {rows} rows, which its score leaves out")
+        if any(line.get("episodes", {}).get(name) for name in ("failed_calls", "cut_results")):
+            found.append(describe_episodes(line["episodes"]))
         if "cut_off" in line and (options.max_rows or rows) < rows:
             found.append(f"text was generated for the first {options.max_rows} of {rows} rows")
         if seen := self.facts.get("rows_in_train", {}).get(set_name):

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from plainloop.errors import UserError
-from plainloop.reports.rows import shown
+from plainloop.reports.rows import episode_text, shown
 from plainloop.reports.runs import Run
 from plainloop.storage.files import read_json_lines
 from plainloop.storage.ownership import rollout_files
@@ -40,8 +40,9 @@ def latest_groups(run: Run) -> tuple[int, int, list[Group]] | None:
 def _group(lines: list[dict[str, Any]]) -> Group:
     first = lines[0]
     for line in lines:
-        line |= {"text": shown(line["text"]), "thought": shown(line.get("thought"))}
-    worst, best = (pick(lines, key=lambda line: line["reward"] or 0) for pick in (min, max))
+        line |= {"text": shown(episode_text(line) or line["text"]), "thought": shown(line.get("thought"))}
+    judged = [line for line in lines if "failure" not in line] or lines
+    worst, best = (pick(judged, key=lambda line: line["reward"] or 0) for pick in (min, max))
     gap = (best["reward"] or 0) - (worst["reward"] or 0)
-    samples = {"best": best, "worst": worst} if gap else {"first": first}
+    samples = {"best": best, "worst": worst} if gap else {"first": judged[0]}
     return Group(first["where"], shown(first.get("prompt")), shown(first.get("reference")), len(lines), samples, gap)

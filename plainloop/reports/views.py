@@ -20,7 +20,7 @@ from plainloop.data.pictures import read_picture
 from plainloop.errors import UserError
 from plainloop.labels import entities
 from plainloop.privacy import without_folders
-from plainloop.reports.rows import Change, Changes, shown
+from plainloop.reports.rows import Change, Changes, episode_text, shown
 from plainloop.reports.runs import Run
 
 _MOST_TURNS = 8
@@ -145,6 +145,9 @@ class Viewer:
             output.is_right = score == perfect
         if isinstance(prediction, str) and (chance := values.get("probabilities", {}).get(prediction)):
             output.aside = f"{chance:.0%} sure"
+        if episode := line.get("episode"):
+            output.pieces = [Piece(shown(episode_text(line)))]
+            output.aside = ", ".join(f"{name.replace('_', ' ')}: {count}" for name, count in episode.items() if count)
         if line.get("cut_off"):
             output.aside = "cut off"
         if line.get("samples"):

@@ -26,7 +26,8 @@ from plainloop.runners.decoding import Advance, CastingCache, Decoder, cache_arg
 from plainloop.runners.fixed_decoding import fits_a_fixed_cache, generate_fixed
 from plainloop.runners.gpu_probes import fixed_decoding_works, varlen_works
 from plainloop.runners.language_model import LanguageModelRunner, model_inputs
-from plainloop.runners.packing import Continuation, Packed, pack_batch, run_packed
+from plainloop.runners.packing import Continuation, Packed, pack_batch, run_packed, slots_of_prompts
+from plainloop.runners.prefix_cache import PrefixCache
 from plainloop.runners.probes import has_experts, ignores_padding
 from plainloop.runners.router import recording_routers, router_losses, router_weight, wants_router_loss
 from plainloop.runners.stops import make_decoder
@@ -85,7 +86,10 @@ class CausalRunner(LanguageModelRunner):
             layout = replace(layout, kept=[])
         else:
             layout = _keeping_prompts(layout, batch)
-        states = run_packed(self.model, batch["input_ids"], layout)
+        if batch.prefixes is None:
+            states = run_packed(self.model, batch["input_ids"], layout)
+        else:
+            states = batch.prefixes.run(self.model, batch, layout)
         scores = self.reduce(states, batch)
         scores.context = states, layout, batch
         return scores
@@ -129,6 +133,19 @@ class CausalRunner(LanguageModelRunner):
         prompts = (self.prompt_inputs(batch, scores, [row]) for row in rows)
         return [decoder.run_alone(self.model, *pair) for pair in zip(batch.examples, prompts, strict=True)]
 
+    def write(self, examples: list[Example], decoder: Decoder, cache: PrefixCache | None = None) -> list[Generated]:
+        """Generate from each example's `prompt`, with no scoring before."""
+        if not examples:
+            return []
+        rows = [example.prompt or [] for example in examples]
+        examples = [
+            replace(e, inputs={"input_ids": e.prompt, "spans": []}, length=len(e.prompt or [])) for e in examples
+        ]
+        no_targets = dict.fromkeys(["targets", "owners", "places"], torch.zeros(0, dtype=torch.long))
+        tensors = pad_inputs(rows, self.options.pad_id) | no_targets
+        batch = Batch(examples, tensors, measured=self.model, prefixes=cache).to(self.model.device)
+        return self.generate(batch, self.score(batch), decoder)
+
     def generate_samples(
         self, batch: Batch, scores: Scores, numbers: range, decoder: Decoder | None = None
     ) -> list[list[Generated]]:
@@ -157,15 +174,14 @@ class CausalRunner(LanguageModelRunner):
         """Go on from the keys that scoring left. `examples` has each of the batch's, once for each sample."""
         states, layout, packed = scores.context
         samples = len(examples) // len(batch.examples)
-        lengths = [len(example.prompt or []) for example in batch.examples]
-        rows = packed.on_cpu("slots")[packed.on_cpu("starts")].numpy()
-        prompts = [slots[:length] for slots, length in zip(rows, lengths, strict=True)]
+        prompts = slots_of_prompts(packed)
         last_states = states[send([slots[-1] for slots in prompts], states.device)]
         logits = self.head.logits(last_states).repeat_interleave(samples, 0)
         if layout.kept is not None:
             prompts = [slots for slots in prompts for _ in range(samples)]
             return generate_fixed(self.model, self.head, decoder, examples, layout.kept, prompts, logits)
 
+        lengths = list(map(len, prompts))
         cache: Branches | Continuation
         if samples > 1:
             cache = Branches(self.model, layout, lengths, samples, max(example.new_tokens for example in examples))

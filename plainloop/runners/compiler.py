@@ -72,7 +72,7 @@ class Compiler:
     def _run_layer(self, number: int, layer: nn.Module, fast: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):  # It grows with every call.
             return plain(*args, **kwargs)
-        key = number, torch.is_grad_enabled(), type(kwargs.get("layout"))
+        key: Any = number, torch.is_grad_enabled(), type(kwargs.get("layout"))
         return self._run_checked(key, fast, plain, layer.parameters(), *args, **kwargs)
 
     def _fast(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

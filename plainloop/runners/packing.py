@@ -82,6 +82,12 @@ def pack_batch(batch: Batch, whole_rows: bool = False) -> Batch | None:
     return replace(packed, tensors=others | packed.tensors)
 
 
+def slots_of_prompts(packed: Batch) -> list[np.ndarray]:
+    """Where the tokens of each example's prompt stand in a packed batch."""
+    rows = packed.on_cpu("slots")[packed.on_cpu("starts")].numpy()
+    return [slots[: len(example.prompt or [])] for slots, example in zip(rows, packed.examples, strict=True)]
+
+
 @dataclass
 class Packed:
     """The layout of a packed batch. It can keep keys and values for generation: as `memory`, or as `kept`."""

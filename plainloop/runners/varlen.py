@@ -97,11 +97,11 @@ def check_varlen_kernel(weight: Tensor) -> None:
     attention = Varlen(layout["slots"], layout["origins"], weight.device)
     generator = torch.Generator().manual_seed(0)
     drawn = [torch.randn(1, heads, len(layout["origins"]), 64, generator=generator) for heads in (4, 2, 2)]
-    states = [part.to(weight.device, compute_dtype(weight)).requires_grad_() for part in drawn]
+    query, key, value = states = [part.to(weight.device, compute_dtype(weight)).requires_grad_() for part in drawn]
     for window in (0, 5):
         with torch.enable_grad():
-            ours = attention.attend(*states, mask=attention.make_mask(window), scaling=0.2)
-            own = attention.attend_in_blocks(*states, window, scaling=0.2)
+            ours = attention.attend(query, key, value, attention.make_mask(window), scaling=0.2)
+            own = attention.attend_in_blocks(query, key, value, window, scaling=0.2)
             results = [[output, *torch.autograd.grad(output.square().sum(), states)] for output in (ours, own)]
         for found, wanted in zip(*results, strict=True):
             if not (found - wanted).float().norm() <= 0.03 * wanted.float().norm():

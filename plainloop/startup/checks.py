@@ -9,7 +9,7 @@ from plainloop.data.fields import simplify
 from plainloop.data.sets import ExampleSet
 from plainloop.errors import UserError, choices
 from plainloop.evaluation.catalog import Catalog, SetMetrics, parse_selector
-from plainloop.evaluation.metric import judges_output
+from plainloop.evaluation.metric import Metric, judges_output
 from plainloop.evaluation.results import Group, flat_name
 from plainloop.tasks.base import Task
 from plainloop.training.progress import BestScore
@@ -33,6 +33,8 @@ def check_options(task: Task, catalog: Catalog) -> None:
                 )
     if config.eval.generate.samples > 1 and "text" in task.produces and not hasattr(task, "generate"):
         raise UserError(f"eval.generate.samples does not fit the task {config.task}, which generates no text.")
+    if config.eval.plays_episodes and not hasattr(task, "replies"):
+        raise UserError(f"eval.tools and eval.respond are for chat models, and do not fit the task {config.task}.")
     catalog.load_normalizer(config)
     check_trackers(config.trackers)
 
@@ -93,14 +95,18 @@ def find_best_score(
             if any(group.get(column, value) != value for column, value in selected.items()):
                 continue
             for key, metric in by_key.items():
-                if key != "cut_off" and (data.summary.targets or not metric.is_built_in or metric.combine):
+                if key != "cut_off" and (
+                    _has_answers(config, data, metric) or not metric.is_built_in or metric.combine
+                ):
                     valid[flat_name(name, group, key)] = metric.higher_is_better
 
     losses = [flat_name(name, {}, "loss") for name, data in eval_sets.items() if data.summary.targets]
-    if not config.checkpoint.best and losses and not config.earlier_run.get("best_by_loss"):
-        name = next(name for name, data in eval_sets.items() if data.summary.targets)
+    answered = [name for name, data in eval_sets.items() if _has_answers(config, data)]
+    if not config.checkpoint.best and answered and not config.earlier_run.get("best_by_loss"):
+        name = answered[0]
         if main := _main_metric(metrics[name], eval_sets[name]):
-            return BestScore(flat_name(name, {}, main), metrics[name].by_key[main].higher_is_better, losses[0])
+            higher_is_better = metrics[name].by_key[main].higher_is_better
+            return BestScore(flat_name(name, {}, main), higher_is_better, next(iter(losses), None))
     chosen = config.checkpoint.best or next(iter(losses), None)
     if chosen is None and config.checkpoint.patience:
         raise UserError("checkpoint.patience needs a score to watch. Set data.eval or data.eval_fraction.")
@@ -109,6 +115,12 @@ def find_best_score(
     if chosen not in valid:
         raise UserError(f"checkpoint.best: no score is named '{chosen}'. The keys are {choices(chosen, sorted(valid))}")
     return BestScore(chosen, valid[chosen])
+
+
+def _has_answers(config: RunConfig, data: ExampleSet, metric: Metric | None = None) -> bool:
+    """An episode's answer may be no target, and then serves only the metrics on text."""
+    summary, takes_text = data.summary, metric is None or "text" in metric.needs
+    return bool(summary.targets) or (takes_text and config.eval.plays_episodes and summary.rows > summary.unlabelled)
 
 
 def _main_metric(metrics: SetMetrics, data: ExampleSet) -> str | None:

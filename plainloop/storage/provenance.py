@@ -17,6 +17,7 @@ def deciding_code(task: Task, loop: str) -> Code:
     config = task.config
     sources = [*config.data.train_sources, *config.data.eval_sources.values()]
     named = [config.task, *config.metric_names, config.eval.normalizer or "", *(source.map or "" for source in sources)]
+    named += [*config.eval.tools, config.eval.respond or ""]
     maybe_code = [value for value in config.task_options.values() if isinstance(value, str)]
     modules = ["__main__", loop, type(task).__module__, *(value.rpartition(".")[0] for value in maybe_code)]
     code = describe_code(modules, named)

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from plainloop.batch import Sample
+from plainloop.batch import Sample, sequences_of
 from plainloop.console import say
 from plainloop.models.load import Tokenizer
 from plainloop.storage.files import json_lines
@@ -14,7 +14,12 @@ IDLE_STEPS = 10  # So many in a row without an update get a note.
 
 
 def sample_figures(samples: list[Sample]) -> dict[str, float]:
-    figures = {"length": fmean(len(s.ids) for s in samples), "cut_off": fmean(s.cut_off for s in samples)}
+    figures = {"length": fmean(sum(map(_written, sequences_of(s))) for s in samples)}
+    figures["cut_off"] = fmean(s.cut_off for s in samples)
+    figures |= {name: fmean(s.figures[name] for s in samples) for name in samples[0].figures}
+    if any(s.failure for s in samples):
+        figures["unjudged"] = fmean(bool(s.failure) for s in samples)
+    figures |= {f"{work}_seconds": round(sum(s.seconds[work] for s in samples), 3) for work in samples[0].seconds}
     groups, parts = defaultdict(list), defaultdict(list)
     for sample in samples:
         if sample.reward is not None:
@@ -31,17 +36,26 @@ def sample_figures(samples: list[Sample]) -> dict[str, float]:
     return rewards | {key: fmean(scores) for key, scores in parts.items()} | figures
 
 
+def _written(sequence: dict[str, Any]) -> int:
+    return sum(end - start for start, end in sequence["spans"])
+
+
+def _with_targets(sequence: dict[str, Any], prompt: int) -> dict[str, list[int]]:
+    """`trained` has a 1 for each of the model's own tokens, and a 0 for those of a tool or of the template."""
+    ids, spans = sequence["input_ids"], sequence["spans"]
+    trained = [int(any(start <= place < end for start, end in spans)) for place in range(prompt, len(ids))]
+    return {"prompt_ids": ids[:prompt], "ids": ids[prompt:], "trained": trained}
+
+
 def write_samples(file: Path, samples: list[Sample], tokenizer: Tokenizer) -> None:
     with json_lines(file) as write:
         for sample in samples:
-            line: dict[str, Any] = {
-                "index": sample.prompt_index,
-                "prompt_ids": sample.prompt,
-                "ids": sample.ids,
-                "text": sample.text,
-            }
+            first, *others = (_with_targets(own, own["spans"][0][0]) for own in sequences_of(sample) if own["spans"])
+            line: dict[str, Any] = {"index": sample.prompt_index, **first, "text": sample.text}
             line |= {"reward": sample.reward, "cut_off": sample.cut_off, "where": sample.where}
-            more: dict[str, Any] = {"thought": sample.thought, "rewards": sample.rewards}
+            more: dict[str, Any] = {"thought": sample.thought, "rewards": sample.rewards, "others": others}
+            more |= {"messages": sample.messages, "episode": sample.figures}
+            more |= {"failure": sample.failure, "left_out": not sample.targets}
             if sample.sample == 0:
                 more |= {"prompt": tokenizer.decode(sample.prompt), "reference": sample.reference}
             write(line | {key: value for key, value in more.items() if value})

@@ -10,7 +10,7 @@ from plainloop.imports import import_named
 from plainloop.tasks.base import Task
 
 __all__ = ["Task", "load_task", "load_task_class"]
-_SHARED_CODE = {"__init__", "base", "labelled", "language_model", "plain", "questions"}
+_SHARED_CODE = {"__init__", "base", "calls", "labelled", "language_model", "plain", "questions", "saving"}
 
 
 def load_task(config: Config) -> Task:

@@ -8,6 +8,7 @@ before_scoring(model, examples, run_on)
     A pass over an evaluation set, before `score` gets its rows. Every rank gets all examples.
 rollout(model, examples, step) -> list[Example]
     Turns a step's examples into those that are trained on. See training/rollouts.py.
+    If the task sets `spare_rows`, so many further examples come with them, marked `is_spare`.
 vectors(model, batch) -> list[Tensor], and step_loss(vectors, examples) -> Tensor
     A loss over the whole step, which trains in place of `score`. See training/step_loss.py.
 state_dict() and load_state_dict(state)

@@ -13,6 +13,8 @@ from plainloop.config import Config, Model
 from plainloop.data.choices import read_choices
 from plainloop.data.conversations import Message, read_conversation, read_tools, split_thought
 from plainloop.data.fields import EMPTY_PROMPT, Fields, find_value
+from plainloop.episodes.play import play
+from plainloop.episodes.rows import offered_tools, tools_of_episodes, up_to_the_question
 from plainloop.errors import UserError
 from plainloop.models.chat import Chat, Tokens
 from plainloop.models.load import listed_stops
@@ -23,6 +25,7 @@ from plainloop.runners.packing import pack
 from plainloop.runners.stops import note_frozen_end_of_turn
 from plainloop.scores import Generated, Result, Scores
 from plainloop.tasks.base import generate_in_rounds
+from plainloop.tasks.calls import add_earlier_calls, reference_with_calls, with_earlier_calls
 from plainloop.tasks.language_model import (
     LanguageModelTask,
     UnknownTokens,
@@ -31,7 +34,6 @@ from plainloop.tasks.language_model import (
     target_tensors,
 )
 from plainloop.tasks.questions import chat_choices, counted_sequences, log_likelihoods, plain_choices, with_answer
-from plainloop.text import CALL_MARK
 
 
 class CausalLM(LanguageModelTask):
@@ -55,6 +57,7 @@ class CausalLM(LanguageModelTask):
         self.chat = self._make_chat(listed_stops(self.config, self.model_config))
         self.replies = Replies(self.chat)
         self._unknown = UnknownTokens(self.tokenizer)
+        self._tools = tools_of_episodes(self.config, self.replies) if self.config.eval.plays_episodes else None
 
     def _make_chat(self, stop_ids: list[int]) -> Chat:
         return Chat(self.tokenizer, self.config.model.chat_template_kwargs, stop_ids=stop_ids)
@@ -71,7 +74,7 @@ class CausalLM(LanguageModelTask):
             copy_processor(self.config.model, folder)
 
     def fingerprint(self) -> list[Any]:
-        return [*super().fingerprint(), sorted(map(str, self.chat.template.known_stops))]
+        return [*super().fingerprint(), sorted(map(str, self.chat.template.known_stops)), self._tools]
 
     def encode(self, fields: Fields) -> list[Example]:
         has_choices = fields.has("choices") and find_value(fields.row, fields.column("choices") or "")
@@ -95,6 +98,8 @@ class CausalLM(LanguageModelTask):
 
     def encode_chat(self, messages: list[Message], fields: Fields) -> list[Example]:
         tools = read_tools(fields)
+        if self._tools is not None:
+            tools = offered_tools(tools, self._tools, fields)
         answers = [n for n, m in enumerate(messages) if n and m["role"] == "assistant" and m.get("weight", 1)]
         is_open = messages[-1]["role"] != "assistant"  # Then it is the last question that gets an answer.
         sequences = [] if fields.predicts else self.chat.encode(messages, tools)
@@ -106,23 +111,31 @@ class CausalLM(LanguageModelTask):
             example.answer_tokens = max((end - start for start, end in example.inputs["spans"]), default=0)
         if fields.is_only_trained:
             return examples
-        prompt = self.chat.prompt(messages if is_open else messages[: max(answers, default=None)], tools)
+        asking = messages if is_open else messages[: max(answers, default=None)]
+        if self._tools is not None and not is_open:
+            asking = up_to_the_question(asking)
+        chat = None if self._tools is None else {"messages": asking, "tools": tools}
+        prompt = self.chat.prompt(asking, tools)
         too_long = self.excess(len(prompt))
         prompt = prompt[-min(self.max_length, self.position_limit - 1) :]
         if (is_open or fields.predicts) and prompt:
             inputs = {"input_ids": prompt, "spans": []}
             asked = Example(inputs, len(prompt), targets=0, prompt=prompt, labelled=False, too_long=too_long)
+            asked.chat = chat
             asked.may_call = bool(tools or (answers and messages[answers[-1]].get("tool_calls")))
             return [*examples, asked]
         if examples and prompt:
             last, answer = examples[-1], messages[answers[-1]]
             last.prompt, last.reference = prompt, split_thought(answer)[1]
-            last.may_call = bool(tools or answer.get("tool_calls"))
-            if last.may_call:  # Its calls are read from what the template writes, as a prediction's are.
-                before, written = self.chat.answer(messages[: answers[-1] + 1], tools, [])
-                reply = self.replies.read(before, self.replies.without_stop(written), may_call=True)
-                if answer.get("tool_calls") or (reply and CALL_MARK in reply[1]):
-                    last.reference = reply[1] if reply else self.tokenizer.decode(self.tokenizer.encode(written), True)
+            last.chat, last.may_call = chat, bool(tools or answer.get("tool_calls"))
+            if last.may_call:
+                last.reference = (
+                    reference_with_calls(self.replies, messages[: answers[-1] + 1], tools) or last.reference
+                )
+            if chat is not None and len(asking) == answers[-1]:  # With no tool's result before it, its loss is idle.
+                last.inputs, last.length, last.targets = {"input_ids": prompt, "spans": []}, len(prompt), 0
+            if chat is None and not hasattr(self.chat, "processor"):
+                add_earlier_calls(last, self.replies, messages, answers[:-1], tools, self.max_length)
         return examples
 
     def _encode_question(self, messages: list[Message], fields: Fields) -> list[Example]:
@@ -196,15 +209,22 @@ class CausalLM(LanguageModelTask):
         return super().join_results(examples, results)
 
     def generate(self, model: PreTrainedModel, batch: Batch, scores: Scores) -> list[Generated]:
-        texts = self.runner_for(model).generate(batch, scores)
-        stops = self.config.eval.generate.stop
-        return [self.replies.split(example, text, stops) for example, text in zip(batch.examples, texts, strict=True)]
+        runner, stops = self.runner_for(model), self.config.eval.generate.stop
+        if self._tools is not None:
+            episodes, _ = play(self, model, batch.examples, runner.decoder)
+            return [replace(own.last, messages=own.messages, episode=own.figures()) for own in episodes]
+        written = zip(batch.examples, runner.generate(batch, scores), strict=True)
+        texts = [self.replies.split(example, text, stops) for example, text in written]
+        if any(example.call_prompts for example in batch.examples):
+            return with_earlier_calls(runner, self.replies, batch.examples, texts)
+        return texts
 
     def generate_samples(
         self, model: PreTrainedModel, batch: Batch, scores: Scores, count: int
     ) -> list[list[Generated]]:
         """As `count` calls of `generate`, but decoded together."""
-        if type(self).generate is not CausalLM.generate:
+        has_turns = self._tools is not None or any(example.call_prompts for example in batch.examples)
+        if has_turns or type(self).generate is not CausalLM.generate:
             return generate_in_rounds(self, model, batch, scores, count)
         groups = self.runner_for(model).generate_samples(batch, scores, range(count))
         stops = self.config.eval.generate.stop

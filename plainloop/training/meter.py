@@ -7,6 +7,7 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import PreTrainedModel
 
+from plainloop.batch import Sample
 from plainloop.models.quantize import true_shape
 from plainloop.training.steps import Step
 from plainloop.training.sums import StepResult
@@ -31,6 +32,8 @@ class Meter:
     def read(self, step: Step, result: StepResult) -> dict[str, float]:
         seconds = time.perf_counter() - self.started
         values = {"tokens_per_second": round(step.tokens / seconds, 1)}
+        if samples := [example for example in step.examples if isinstance(example, Sample)]:
+            values["update_seconds"] = round(seconds - sum(sum(sample.seconds.values()) for sample in samples), 3)
         if self.gpu:
             values["peak_memory_gb"] = peak_memory_gb()
         if self.peak:

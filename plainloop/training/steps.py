@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 
 from plainloop.batch import Batch, Example, make_batch
 from plainloop.data.batching import Budget, micro_batches
-from plainloop.data.order import step_examples
+from plainloop.data.order import spare_examples, step_examples
 from plainloop.data.sets import ExampleSet
 from plainloop.data.workers import Workers
 from plainloop.errors import UserError
@@ -42,7 +42,9 @@ def load_steps(
     """Each step after `start`, collated ahead. For a task with a rollout, a step has only its examples."""
     steps = enumerate(step_examples(task.config, data, start), start + 1)
     if hasattr(task, "rollout"):
-        yield from (Step(number, examples=examples) for number, examples in steps)
+        for number, examples in steps:
+            spares = spare_examples(task.config, data, number, examples, getattr(task, "spare_rows", 0))
+            yield Step(number, examples=examples + spares)
         return
     planned = (plan_step(accelerator, task, examples, number, budget) for number, examples in steps)
     with closing(Workers(task.collate, accelerator.device, task.config.data.workers)) as workers:

@@ -45,7 +45,7 @@ def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, 
     machine = json.loads((run.path / "run.json").read_text())["machine"]
     assert "Resuming from" in run.output and machine["precision"] == precision and "cpu" not in machine["hardware"]
     assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
-    if case != "grpo":  # Half precision draws other samples, which get other rewards.
+    if "grpo" not in case:  # Half precision draws other samples, which get other rewards.
         assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
     assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
     assert run.scores().keys() == cpu.scores().keys()

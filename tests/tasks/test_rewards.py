@@ -78,10 +78,10 @@ def log_probabilities(model, line, temperature):
     return (logits / temperature).log_softmax(-1)
 
 
-def plain_loop(model, steps, loss_of_group):
+def plain_loop(model, steps, loss_of_group, count=lambda line: len(line["ids"])):
     optimizer, losses, norms = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0), [], []
     for groups in steps:
-        loss = sum(map(loss_of_group, groups)) / sum(len(line["ids"]) for group in groups for line in group)
+        loss = sum(map(loss_of_group, groups)) / sum(count(line) for group in groups for line in group)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
