@@ -67,7 +67,7 @@ class Sample(Example):
     failure: str | None = None  # Why it could not be judged. It then has no reward.
     messages: list[dict[str, Any]] | None = None  # Of an episode. Its `ids` have the tokens between turns too.
     figures: dict[str, float] = field(default_factory=dict)  # For the log, which has their mean.
-    seconds: dict[str, float] = field(default_factory=dict)  # Its share of the time that each kind of work took.
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)  # Its share of each kind of work's time.
 
 
 def sequences_of(example: Example) -> list[dict[str, Any]]:

@@ -350,7 +350,7 @@ class RunConfig(Config):
     given: Given = field(default_factory=Given, repr=False, compare=False)
     earlier_run: dict[str, Any] = field(default_factory=dict, repr=False)  # The run.json of the run to be resumed.
     predicts: bool = False  # True under predict.py, where a row's own answer is not read.
-    token_passes: int = field(default=0, repr=False, compare=False)  # About how much a rank will compute.
+    token_passes: int = limited(0, at_least=0)  # About how much a rank will compute.
 
     @classmethod
     def of(cls, config: Config, **facts: Any) -> "RunConfig":

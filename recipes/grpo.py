@@ -1,10 +1,10 @@
 """GRPO: draw several answers to each prompt, and make those likelier that earn more reward than their group."""
 
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean, stdev
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from metrics.rewards import Reward
@@ -13,9 +13,9 @@ from plainloop.config import RunConfig, limited, updated, with_defaults
 from plainloop.data.fields import Fields
 from plainloop.errors import UserError
 from plainloop.scores import Scores
+from plainloop.tasks.calls import refuse_if_a_tool_must_run
 from plainloop.tasks.causal_lm import CausalLM
 from plainloop.tensors import to_device
-from plainloop.text import CALL_MARK
 from plainloop.training.rollouts import give_rewards, leave_out, sample
 
 
@@ -46,11 +46,8 @@ class GRPO(CausalLM):
             raise UserError("there is no prompt to sample from. Give the row `prompt` or `messages`.")
         if fields.training and self.reward.needs_answers and examples[-1].reference is None:
             raise fields.missing("completion", expected="The reward compares with an answer. ")
-        needs_tools = examples[-1].call_prompts or (
-            examples[-1].may_call and CALL_MARK not in str(examples[-1].reference)
-        )
-        if fields.training and needs_tools and not self.config.eval.tools:
-            raise UserError("the row has tools, and nothing would run them. Name their functions in eval.tools.")
+        if fields.training and not self.config.eval.tools:
+            refuse_if_a_tool_must_run(examples[-1])
         return examples
 
     def prepare(self, model: PreTrainedModel) -> None:
@@ -69,12 +66,10 @@ class GRPO(CausalLM):
             give_rewards(groups, self.reward)
             equal = [group for group in groups if not set_advantages(group)]
             prompts, spares = spares[: len(equal)], spares[len(equal) :]
-            for number, group in enumerate(equal):
-                for drawn in group:
-                    drawn.is_skipped |= not has_other_terms  # Its gradient would be 0.
-                    if number < len(prompts):  # Another prompt takes its place.
-                        leave_out(drawn)
-            samples += [drawn for group in groups for drawn in group]
+            for drawn in chain(*equal):
+                drawn.is_skipped |= not has_other_terms  # Its gradient would be 0.
+            leave_out(chain(*equal[: len(prompts)]))  # Other prompts take their places.
+            samples += chain(*groups)
         return samples
 
     def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
@@ -101,7 +96,7 @@ def set_advantages(group: list[Sample]) -> bool:
     return differ
 
 
-def sampled_kl(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+def sampled_kl(log_probs: torch.Tensor, reference_log_probs: torch.Tensor) -> torch.Tensor:
     """An estimate of the KL from one sampled token, which is never negative."""
     difference = reference_log_probs - log_probs
     # This is 1, and its gradient allows for the tokens being drawn from the model that is trained.

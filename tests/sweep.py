@@ -17,8 +17,8 @@ sys.path.append(str(ROOT := Path(__file__).parent.parent))
 import families
 import families_with_lora
 import gpus
+import programs
 import pytest
-import readers
 import torch
 import transformers
 
@@ -59,9 +59,9 @@ def outcome_with_lora(plain):
 def save_for_readers(root, case):
     """The family's folders, with and without a rotary scaling."""
     folders = []
-    for scaling in readers.SCALINGS:
+    for scaling in programs.SCALINGS:
         try:
-            folders.append(readers.save_family(*case, root / "-".join([*case, scaling]), scaling))
+            folders.append(programs.save_family(*case, root / "-".join([*case, scaling]), scaling))
         except (families.NotBuilt, UserError):
             break
         except Exception:
@@ -79,12 +79,12 @@ def outcomes_for_readers(cases):
     cases = [
         firsts[family]
         for family in sorted(firsts)
-        if (readers.OLD / "transformers/models" / module_of(family)).exists()
+        if (programs.OLD / "transformers/models" / module_of(family)).exists()
     ]
     with tempfile.TemporaryDirectory() as root, multiprocessing.get_context("fork").Pool(2) as pool:
         saved = dict(zip(cases, pool.map(partial(save_for_readers, Path(root)), cases, 1), strict=True))
         folders = [folder for own in saved.values() for folder in own]
-        halves = pool.map(readers.read_with_transformers_4, [folders[::2], folders[1::2]])
+        halves = pool.map(programs.read_with_transformers_4, [folders[::2], folders[1::2]])
     found = dict(zip(folders[::2] + folders[1::2], halves[0] + halves[1], strict=True))
     for (_, family), own in saved.items():
         results = {found[folder] for folder in own} - {"unknown"}

@@ -6,6 +6,7 @@ from typing import Any
 
 from plainloop.batch import Example
 from plainloop.data.conversations import Message
+from plainloop.errors import UserError
 from plainloop.models.replies import Replies
 from plainloop.runners.causal import CausalRunner
 from plainloop.scores import Generated
@@ -49,6 +50,12 @@ def with_earlier_calls(
             text = replace(text, text=text.text + calls, cut_off=text.cut_off or turn.cut_off)
         joined.append(text)
     return joined
+
+
+def refuse_if_a_tool_must_run(example: Example) -> None:
+    """For a reward. A row whose own answer is a call needs no result, as that call is what is judged."""
+    if example.call_prompts or (example.may_call and CALL_MARK not in str(example.reference)):
+        raise UserError("the row has tools, and nothing would run them. Name their functions in eval.tools.")
 
 
 def _call_lines(replies: Replies, text: str) -> str:

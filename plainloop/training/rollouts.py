@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -161,8 +161,7 @@ def give_rewards(groups: list[list[Sample]], reward: Callable[[list[list[Record]
     samples = [drawn for group in groups for drawn in group]
     for drawn in samples:
         drawn.reward, drawn.rewards, drawn.failure = found[drawn.prompt_index, drawn.sample]
-        if drawn.failure:
-            leave_out(drawn)
+    leave_out(drawn for drawn in samples if drawn.failure)
     _share_out(groups, "reward", time.perf_counter() - started)
 
     failures = [drawn.failure for drawn in samples if drawn.failure]
@@ -175,9 +174,10 @@ def give_rewards(groups: list[list[Sample]], reward: Callable[[list[list[Record]
         )
 
 
-def leave_out(drawn: Sample) -> None:
-    """It is logged, but it is not computed, and its tokens do not count in the step's divisor."""
-    drawn.is_skipped, drawn.targets = True, 0
+def leave_out(samples: Iterable[Sample]) -> None:
+    """They are logged, but they are not computed, and their tokens do not count in the step's divisor."""
+    for drawn in samples:
+        drawn.is_skipped, drawn.targets = True, 0
 
 
 def _prompts(task: CausalLM, examples: list[Example], max_new_tokens: int | None) -> list[Example]:

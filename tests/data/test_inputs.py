@@ -180,6 +180,7 @@ def test_nested_rows(load):
     assert references(*load("nested.json", "seq2seq", {"map": "test_inputs.questions"})) == ["at six"]
 
 
+@pytest.mark.soak
 def test_the_map_in_the_docs(project, real_data):
     write_blocks("docs/data.md", project.folder)
     source = {"path": str(real_data.parent / "inputs/published/nested.json"), "map": "my_shapes.questions"}

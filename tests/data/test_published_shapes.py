@@ -115,6 +115,7 @@ def test_a_column_of_negatives_or_of_winners_is_not_passed_over(project, model_f
     assert note in project.run(extra=["--check"], **keys).output
 
 
+@pytest.mark.soak
 def test_clips_as_published(project, reported):
     project.keys |= {"task": "speech", "model__name": "openai/whisper-tiny"}
     texts, *_ = shown(project, reported / "speech/languages.jsonl")

@@ -7,8 +7,8 @@ import signal
 from functools import partial
 
 import plain
+import programs
 import pytest
-import readers
 import tiny
 import torch
 import transformers as tf
@@ -100,7 +100,7 @@ def test_all_files_agree_on_the_stops_and_the_template_keeps_its_settings(projec
         assert tf.AutoConfig.from_pretrained(folder).eos_token_id == [0, 2]
         assert tf.GenerationConfig.from_pretrained(folder).eos_token_id == [0, 2]
         assert json.loads((folder / "tokenizer_config.json").read_text())["chat_template"] == tokenizer.chat_template
-        render = partial(tokenizer.apply_chat_template, readers.CHAT, tokenize=False)
+        render = partial(tokenizer.apply_chat_template, programs.CHAT, tokenize=False)
         assert render().startswith("red<|endoftext|><|im_start|>") and render(mood="blue").startswith("blue")
 
 
@@ -115,15 +115,15 @@ def test_an_adapters_card_loads_a_model_that_stops(project, monkeypatch):
 
 
 @pytest.mark.slow
-@readers.needs_readers
+@programs.needs_readers
 def test_transformers_4_reads_a_saved_model_as_5_does(tmp_path):
     cases = [("causal", "llama"), ("causal", "gemma3_text"), ("causal", "gpt_neox"), ("classes", "modernbert")]
-    folders = [readers.save_family(*case, tmp_path / case[1], "scaled") for case in cases]
-    assert readers.read_with_transformers_4(folders) == ["same"] * len(cases)
+    folders = [programs.save_family(*case, tmp_path / case[1], "scaled") for case in cases]
+    assert programs.read_with_transformers_4(folders) == ["same"] * len(cases)
 
 
 @pytest.mark.soak
-@readers.needs_readers
+@programs.needs_readers
 def test_transformers_4_reads_real_tokenizers_as_5_does(tmp_path, real_data):
     names = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct", "openai-community/gpt2"]
     names += ["google/flan-t5-small", "openai/whisper-tiny", "dslim/bert-base-NER", "FacebookAI/xlm-roberta-base"]
@@ -133,5 +133,5 @@ def test_transformers_4_reads_real_tokenizers_as_5_does(tmp_path, real_data):
         tokenizer.save_pretrained(folder)
         (config := tf.AutoConfig.from_pretrained(name)).save_pretrained(folder)
         write_older_keys(folder, config, tokenizer, Model(name))
-        readers.expect(folder, tokenizer)
-    assert readers.read_with_transformers_4([tmp_path / name for name in names]) == ["same"] * len(names)
+        programs.expect(folder, tokenizer)
+    assert programs.read_with_transformers_4([tmp_path / name for name in names]) == ["same"] * len(names)

@@ -6,8 +6,8 @@ from os.path import commonprefix
 from types import SimpleNamespace
 
 import plain
+import programs
 import pytest
-import readers
 import templates
 import tiny
 import torch
@@ -20,8 +20,9 @@ from plainloop.errors import UserError
 from plainloop.exporting.modelfile import Inexpressible, modelfile
 from plainloop.models.chat import Chat
 
-pytestmark = [pytest.mark.slow, readers.needs_readers]
+pytestmark = [pytest.mark.slow, programs.needs_readers]
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WRITTEN = ["llama3", "llama3_2", "qwen2_5", "qwen3", "gemma3", "phi3"]
 ASKED = ["My lamp from order 512 has not arrived.", "I was charged twice for the radio in order 719."]
 CHATS = [[turn("user", text)] for text in ASKED]
 CHATS += [[turn("system", "Be brief."), *CHATS[0], turn("assistant", "shipping | lamp | #512"), *CHATS[1]]]
@@ -29,7 +30,7 @@ CHATS += [[turn("system", "Be brief."), *CHATS[0], turn("assistant", "shipping |
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    with readers.Server(tmp_path_factory.mktemp("ollama")).running("ollama", "serve") as server:
+    with programs.Server(tmp_path_factory.mktemp("ollama")).running("ollama", "serve") as server:
         yield server
 
 
@@ -42,7 +43,9 @@ def modelfile_for(chat):
     return modelfile(chat, SimpleNamespace(options=Generate(stop=['"', "\n\n"]), stop_ids=chat.stop_ids(), penalty=1))
 
 
-def test_a_modelfile_gives_our_prompt_or_is_not_written(ollama, project, model_folder, real_data):
+@pytest.mark.parametrize("names", [WRITTEN, templates.NAMES], ids=["some", "all"])
+@pytest.mark.in_ci("some")
+def test_a_modelfile_gives_our_prompt_or_is_not_written(ollama, project, model_folder, real_data, names):
     script(
         project,
         "export.py",
@@ -53,7 +56,7 @@ def test_a_modelfile_gives_our_prompt_or_is_not_written(ollama, project, model_f
     odd = ' \n{{ .System }} """ \\ é <b>\n'
     chats = [*CHATS, [turn("user", odd)], [turn("system", odd), turn("user", "a"), turn("assistant", odd), *CHATS[0]]]
     refused = []
-    for name in templates.NAMES:
+    for name in names:
         chat = Chat(templates.tokenizer_for(name), {})
         try:
             text = modelfile_for(chat)
@@ -74,7 +77,7 @@ def test_a_modelfile_gives_our_prompt_or_is_not_written(ollama, project, model_f
                 ]
                 assert found == ours, name
     print("Refused:", refused)
-    assert not {"llama3", "llama3_2", "qwen2_5", "qwen3", "gemma3", "phi3"} & set(refused)
+    assert not set(WRITTEN) & set(refused)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +100,7 @@ NEW_TEMPLATE = (
 )
 SHORT = {"train__max_steps": 2, "train__batch_size": 4, "data__eval": {}, "eval__group_by": []}
 RUNS = {
+    "untrained": None,
     "demo": {},
     "lora": SHORT | {"model__lora": {}, "train__lr": 1e-3},
     "base": SHORT | {"model__name": "HuggingFaceTB/SmolLM2-135M", "model__chat_template": NEW_TEMPLATE},
@@ -115,14 +119,14 @@ def parting_gap(folder, chat, ours, theirs):
 
 
 @pytest.mark.parametrize("case", RUNS)
-@pytest.mark.in_ci("lora")
+@pytest.mark.in_ci("untrained")
 def test_ollama_and_llama_cpp_give_the_answers_of_predict_py(ollama, project, real_data, case):
     project.seconds, project.keys = 1800, {"config": str(ROOT / "configs/causal_lm.yaml"), "threads": 1}
     (project.folder / "samples").symlink_to(ROOT / "samples")
-    project.run(report=False, **RUNS[case])
-    script(project, "export.py", "run/final", "out", "--threads=1")
+    source = CHAT if RUNS[case] is None else str(project.run(report=False, **RUNS[case]).path / "final")
+    script(project, "export.py", source, "out", "--threads=1")
     chats = project.write("chats", [{"messages": messages} for messages in CHATS])
-    script(project, "predict.py", "run/final", chats, "answers.jsonl", "--eval.generate.max_new_tokens=16")
+    script(project, "predict.py", source, chats, "answers.jsonl", "--eval.generate.max_new_tokens=16")
     tokenizer = tf.AutoTokenizer.from_pretrained(project.folder / "out")
     counts = [len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) for chat in CHATS]
     wanted = [line["prediction"] for line in lines_of(project.folder / "answers.jsonl")]
@@ -137,7 +141,7 @@ def test_ollama_and_llama_cpp_give_the_answers_of_predict_py(ollama, project, re
     check([reply["message"]["content"] for reply in replies], [reply["prompt_eval_count"] for reply in replies])
 
     [gguf] = re.findall(r"(?m)^FROM (.*)", ollama.post("/api/show", model=case)["modelfile"])
-    llama = readers.Server(project.folder)
+    llama = programs.Server(project.folder)
     flags = ["--model", gguf, "--port", str(llama.port), "--threads", "1", "--ctx-size", "512", "--jinja"]
     with llama.running("llama-server", *flags, ready="/health"):
         replies = [llama.post("/v1/chat/completions", messages=chat, temperature=0, max_tokens=16) for chat in CHATS]

@@ -11,7 +11,7 @@ import tiny
 import torch
 import transformers
 from harness import Job, evaluating, first_step, load_prepared, one_update, reduce_batch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from pretend_gpu import counting
 from task_rows import MODELS, rows_for
@@ -131,6 +131,8 @@ SETTINGS = {
     st.lists(st.lists(TOKEN, min_size=1, max_size=4), min_size=1, max_size=3),
 )
 def test_the_rules_for_a_batch_are_transformers_own_for_each_row(settings, prompts):
+    forced = {settings.get("forced_bos_token_id"), settings.get("forced_eos_token_id")}
+    assume(not forced & set(settings.get("suppress_tokens", [])))  # transformers refuses that.
     config = transformers.GPT2Config(vocab_size=6, n_embd=4, n_layer=1, n_head=1, bos_token_id=None, eos_token_id=0)
     torch.manual_seed(0)
     model, settings = transformers.GPT2LMHeadModel(config).eval(), transformers.GenerationConfig(**settings)

@@ -75,7 +75,7 @@ def strict_lines(file):
     return [json.loads(line, parse_constant=pytest.fail) for line in file.read_text().splitlines()]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_an_fp16_overflow_and_a_score_that_is_no_number_are_written_as_json(project):
     project.module("odd", "def nothing(record):\n    return float('nan') if record.index == 3 else 1")
     project.keys |= {"precision": "fp16", "eval__metrics": ["odd.nothing"], "report": True}

@@ -134,7 +134,7 @@ def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(project, 
     assert_same_run(project.run(), project.run("unbroken"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_kills_while_saving_and_a_damaged_share_lose_no_more_than_a_checkpoint(project):
     project.keys |= SHARD | {"train__max_steps": 14, "checkpoint__every": 2, "data__eval": {}}
     unbroken, broken = project.run("unbroken", 2), Results(project.folder / "run")

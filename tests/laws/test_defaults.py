@@ -105,6 +105,7 @@ def test_a_stored_run_goes_on_with_the_defaults_that_it_began_with(project):
     assert json.loads((run.path / "report.json").read_text())["best_by"] == "eval_heldout_loss"
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("real_data")
 def test_whisper_takes_its_language_from_the_audio(project):
     german = [{"audio": str(ROOT / "tests/clips/german.flac"), "text": "Guten Tag"}]

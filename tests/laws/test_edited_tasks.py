@@ -228,7 +228,7 @@ def test_going_on_under_changed_code_is_said_and_recorded(project, own_task):
     assert "From step 3, run ran under changed code" in (run.path / "report.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_an_edit_to_the_loop_itself_counts(project):
     shutil.copy(ROOT / "train.py", script := project.folder / "train.py")
     Launch(["train.py", *project.flags()], folder=project.folder, PYTHONPATH=str(ROOT)).wait()

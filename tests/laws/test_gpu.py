@@ -26,9 +26,8 @@ def test_fp32_gives_the_run_and_the_texts_of_the_cpu(project, processes):
     assert gpu.scores()["loss"] == pytest.approx(cpu.scores()["loss"], abs=1e-4) and gpu.texts() == cpu.texts()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("keys", [{}, {"precision": "fp16"}, {"model__lora": {"r": 2}}], ids=["auto", "fp16", "lora"])
-@pytest.mark.in_ci("fp16")
 def test_half_precision_stays_near_fp32_and_trains_fp32_weights(project, keys):
     project.keys |= {"train__lr": 1e-4, "eval__generate__always": True, "eval__generate__max_new_tokens": 4}
     gpu, cpu = on_gpus(project, MOST, **keys), project.run(**keys | {"precision": "fp32"})
@@ -81,7 +80,7 @@ def test_pictures_give_the_run_of_the_cpu(project, model_folder):
     assert gpu.losses() == pytest.approx(cpu.losses(), rel=2e-3)  # cuDNN's convolutions round to TF32.
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.skipif(MOST < 2, reason="Needs two GPUs.")
 def test_under_fp16_the_same_steps_overflow_on_any_number_of_processes(project):
     project.write("train", [row | {"weight": 50} for row in project.train_rows])

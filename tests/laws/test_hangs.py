@@ -69,7 +69,7 @@ def exit_quietly(model):
 @pytest.mark.in_ci("2")
 def test_a_reward_that_exits_is_an_error(project, processes):
     rewarded_by(project, "exits")
-    assert "The reward 'exits' failed" in project.refusal(processes=processes)
+    assert "The metric 'exits' failed" in project.refusal(processes=processes)
     assert Results(project.folder / "run").checkpoints() == [2]
 
 

@@ -43,7 +43,7 @@ def test_answers_with_spaces_around_them(project, model_folder, template):
     memorise(project, rows, model__name=model_folder("llama", template=template))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_seq2seq(project, model_folder):
     folder = tiny.save_model(project.folder / "model", "bart") or project.folder / "model"
     tiny.with_closing_token(tiny.make_tokenizer()).save_pretrained(folder)
@@ -51,9 +51,8 @@ def test_seq2seq(project, model_folder):
     memorise(project, rows, task="seq2seq", model__name=str(folder))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("task", ["speech", "multimodal"])
-@pytest.mark.in_ci("speech")
 def test_audio(project, model_folder, task):
     clips = [write_clip(project.folder / f"{n}.wav", 0.5 + n, 300 + 2000 * n) for n in range(2)]
     answer, folder = ("text", model_folder("whisper")) if task == "speech" else ("completion", "")

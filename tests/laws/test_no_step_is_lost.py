@@ -117,8 +117,8 @@ def test_half_an_update_is_never_saved(project):
     ]
 
 
+@pytest.mark.soak
 @both
-@pytest.mark.in_ci("2")
 def test_a_closed_pipe_in_an_evaluation(project, processes):
     project.keys["eval__every"] = 3
     run = project.run(processes=processes, code=130, before=faults.while_evaluating(3, faults.close_pipe_and_interrupt))
@@ -139,9 +139,9 @@ def test_nohup_is_respected(project):
     assert len(run.losses()) == 5
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("slow", ["model", "metric"])
-@pytest.mark.in_ci("model-2")
 def test_a_stop_does_not_wait_for_a_long_evaluation(project, processes, slow):
     """The signal goes to the last rank alone, and it is the first that would take ten minutes."""
     project.module("moods", METRICS)
@@ -258,6 +258,7 @@ def test_an_error_in_a_users_script_ends_the_process_and_its_workers(project, me
     assert Results(project.folder / "run").checkpoints() == [2] and not workers
 
 
+@pytest.mark.soak
 def test_spawned_workers_outlive_a_stop_signal_and_give_the_same_run(project):
     before = faults.together(faults.start_workers_by("spawn"), faults.at_step(2, faults.terminate_family))
     assert project.run(code=143, data__workers=1, eval__on_start=False, before=before).checkpoints() == [2]

@@ -73,6 +73,7 @@ def make_cases():
                 missing.append(pair)
     while missing:
         drawn = [{name: generator.choice(values) for name, values in FEATURES.items()} for _ in range(60)]
+        drawn.append(plainest)
         possible = [case for case in (other | dict(missing[0]) for other in drawn) if not refusal(case)]
         uncovered = set(missing)
         cases.append(max(possible, key=lambda case: len(pairs_in(case) & uncovered)))
@@ -156,7 +157,7 @@ def assert_alike(line, wanted, is_exact):
         assert line["loss"] == pytest.approx(wanted["loss"], rel=gpus.HALF_BOUND, abs=gpus.HALF_BOUND / 10)
 
 
-@pytest.mark.parametrize("case", every(27, [case for case in ALL if not refusal(case)]))
+@pytest.mark.parametrize("case", every(60, [case for case in ALL if not refusal(case)]))
 def test_soak_the_laws_hold(project, model_folder, case):
     set_up(project, model_folder, case)
     processes, is_exact = case["processes"], case["precision"] == "fp32"

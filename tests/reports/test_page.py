@@ -69,6 +69,7 @@ def test_charts_mark_the_best_step_and_groups_share_a_scale(tmp_path, look):
     assert all(0 <= float(label) <= 1 for label in labels[0][4:]) and all(c.locator("#best").count() for c in charts)
 
 
+@pytest.mark.soak
 def test_eight_long_class_names_fit_a_phone(tmp_path, look):
     true = [f"general_question_answering_{n % 8}" for n in range(12000)]
     evaluations = {0: labelled(true[::-1], true), 1: labelled(true, true)}
@@ -167,6 +168,7 @@ def test_a_class_that_fell_is_named(project, model_folder, look):
     assert not page.locator("#nothing-worse").count() and "new and random" not in page.inner_text("#alarms")
 
 
+@pytest.mark.soak
 def test_runs_that_differ_in_their_seed_are_the_noise(project, look):
     runs = [project.run(f"seed{seed}", seed=seed, eval__every=2) for seed in range(3)]
     page, losses = look(*(run.path for run in runs)), [run.scores()["loss"] for run in runs]

@@ -144,12 +144,11 @@ def translator(folder, family):
     tokenizer.save_pretrained(folder)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("family", "source", "target"),
     [("nllb", "fra_Latn", "deu_Latn"), ("MBartTokenizer", "fr_XX", "de_DE"), ("MBart50Tokenizer", "fr_XX", "de_DE")],
 )
-@pytest.mark.in_ci("MBartTokenizer-fr_XX-de_DE")
 def test_a_translation_model_is_told_its_languages(project, family, source, target):
     translator(folder := project.folder / "model", family)
     rows = [{"source": "le chat", "target": "die katze"}, {"source": "oui", "target": "ja"}]

@@ -161,7 +161,7 @@ def test_a_model_whose_layers_differ_gets_a_budget(tmp_path):
     assert model.config.is_heterogeneous and budgets_for(model, 80 * 10**9, half=True, trains=True).train == 65_536
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_lora_on_experts_trains_sharded_in_bf16(project, model_folder):
     project.keys |= {
         "model__name": model_folder("mixtral"),

@@ -56,6 +56,7 @@ def records_in(file):
             record = b""
 
 
+@pytest.mark.soak
 def test_mlflow(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
@@ -70,6 +71,7 @@ def test_mlflow(project, monkeypatch):
     assert all(is_among(curve, stored) for curve in curves) and run.data.params["train.lr"] == "0.003"
 
 
+@pytest.mark.soak
 def test_wandb_offline(project):
     from wandb.proto.wandb_internal_pb2 import Record
 

@@ -127,9 +127,8 @@ def test_with_dropout_the_cached_gradient_is_that_of_the_same_passes_kept_whole(
     )
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(("mode", "lora"), [("cls", None), ("max", None), ("lasttoken", {"r": 2}), ("mean", None)])
-@pytest.mark.in_ci("lasttoken-lora2")
 def test_pooling_and_prompts_are_the_models_own_and_are_saved(project, queries, model_folder, mode, lora):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
@@ -339,6 +338,7 @@ def test_picture_classes_from_folders_equal_a_plain_loop(project, model_folder):
     assert [line["prediction"] for line in lines] == run.texts()[:8]
 
 
+@pytest.mark.soak
 def test_vit_keeps_its_own_classes_though_two_have_one_name(project, real_data):
     name, files = "google/vit-base-patch16-224", sorted((ROOT / "samples/shapes").glob("eval-?.png"))[:4]
     model, processor = (
@@ -355,7 +355,7 @@ def test_vit_keeps_its_own_classes_though_two_have_one_name(project, real_data):
     assert run.scores()["loss"] == pytest.approx(F.cross_entropy(logits, torch.tensor(labels)).item(), abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_plain_module_on_a_table(project, monkeypatch):
     write_blocks("docs/recipes.md", project.folder)
     monkeypatch.syspath_prepend(project.folder)

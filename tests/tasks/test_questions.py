@@ -39,9 +39,9 @@ def scores_of(records, metrics, **options):
     return scoreboard.result().scores
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("shots", [0, 5])
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-@pytest.mark.in_ci("openai-community/gpt2-0")
 def test_choices_are_scored_as_the_harness_does(project, real_data, name, shots):
     """PLAINLOOP_QUESTIONS=500 takes them all."""
     rows = islice(read_json_lines(real_data / "arc/eval.jsonl"), int(os.environ.get("PLAINLOOP_QUESTIONS", 4)))

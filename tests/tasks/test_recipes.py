@@ -26,7 +26,7 @@ def project(project):
     return project
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_row_weights(project):
     use(project, [row | {"weight": n % 4 / 2} for n, row in enumerate(project.train_rows)])
     project.keys["task"] = "recipes.row_weights.RowWeights"
@@ -56,7 +56,7 @@ def test_class_weights(project, model_folder):
     assert "'d' is not one of the classes a, b, c" in project.refusal(task_options={"weights": {"d": 2}})
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_regression(project, model_folder):
     use(project, [{"text": row["prompt"], "score": len(row["prompt"]) / 50} for row in project.train_rows])
     project.keys["task"] = "recipes.regression.Regression"
@@ -171,9 +171,8 @@ def test_dpo_equals_trl_on_the_same_tokens(project, pairs):
     )
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("keys", [{}, {"model__lora": {"r": 2}, "model__add_tokens": ["<mark>"]}])
-@pytest.mark.slow
-@pytest.mark.in_ci("keys0")
 def test_the_dpo_reference_is_the_first_model_after_a_resume_too(project, pairs, keys):
     project.keys |= keys | {"report": True}
     project.run(code=143, before=faults.at_step(3, faults.terminate))

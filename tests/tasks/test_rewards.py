@@ -182,9 +182,8 @@ def test_the_gradient_is_trls_on_the_same_samples(project, temperature, beta, mo
     assert not beta or run.lines("train")[-1]["kl"] > 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
-@pytest.mark.in_ci("None")
 def test_the_run_is_the_same_on_any_split_and_across_a_kill(project, lora):
     project.keys |= {"model__lora": lora, "task_options": GRPO | {"beta": 0.1 * bool(lora)}, "train__max_steps": 5}
     project.keys["checkpoint__every"] = 2  # The last step has two prompts, for three ranks.

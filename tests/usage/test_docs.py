@@ -62,7 +62,7 @@ def test_the_metrics_on_the_extending_page(project):
     assert scores["confidence"] == pytest.approx(logits.softmax(-1).amax(-1).mean().item(), abs=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_gather_alone_beside_a_projects_own_config_and_metrics(project):
     write_blocks("docs/own-loop.md", project.folder)
     shutil.copy(ROOT / "plainloop/gather.py", project.folder)

@@ -203,7 +203,7 @@ def test_another_process_can_report_on_a_metric_that_was_an_object(project):
     assert re.search(rf"letters .* {score:.4f}", report([project.folder / "run"], [], []))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_notebook_runs_in_a_kernel_and_an_edited_loss_trains_again(project, monkeypatch):
     notebook = nbformat.read(ROOT / "docs/notebook.ipynb", 4)
     for cell in notebook.cells:

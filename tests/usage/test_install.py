@@ -49,6 +49,7 @@ def installed(request, tmp_path_factory):
     return source, os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}:{os.environ['PATH']}"}
 
 
+@pytest.mark.soak
 def test_plainloop_new_writes_a_whole_copy_that_trains(project, installed):
     source, environment = installed
     run("plainloop", "new", copy := project.folder / "my copy", env=environment, cwd=project.folder)

@@ -19,6 +19,7 @@ def test_one_process_uses_every_core(project, monkeypatch):
     assert f"{cores} threads each" in json.loads((project.folder / "run/run.json").read_text())["machine"]["hardware"]
 
 
+@pytest.mark.soak
 def test_a_mistake_is_shown_once(project):
     output = Launch(["train.py", *project.flags(eval__metrics=["wre"])], 2).wait(code=None)
     assert output.count("unknown metric 'wre'") == 1 and "UserError" not in output
