@@ -64,8 +64,9 @@ class SetMetrics:
         """`has_prompts` says that text can be generated for the set's rows."""
         self.set_name, self.has_prompts = set_name, has_prompts
         self.concurrency = config.eval.concurrency
-        reward = config.task_options.get("reward") or []  # A judge may fail on a row now and then.
-        self.rewards = {str(name).rpartition(".")[2] for name in ([reward] if isinstance(reward, str) else reward)}
+        reward = config.task_options.get("reward", [])  # A judge may fail on a row now and then.
+        rewards = reward if isinstance(reward, list | dict) else [reward]
+        self.rewards = {str(name).rpartition(".")[2] for name in rewards}
         rules: list[tuple[Group, list[str]]] = [({}, ["loss", *(config.eval.metrics or []), "cut_off"])]
         for selector, names in config.eval.metrics_for.items():
             selected_set, group = parse_selector(selector)

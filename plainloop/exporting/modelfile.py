@@ -50,6 +50,8 @@ class Layout:
 
 def modelfile(chat: Chat, decoder: Decoder) -> str:
     """The prompt, the stops and the way of sampling are predict.py's."""
+    if hasattr(chat, "processor"):
+        raise Inexpressible("a processor writes this model's prompts")
     layout = learn_layout(chat)
     options = decoder.options
     stops = [*chat.tokenizer.convert_ids_to_tokens(decoder.stop_ids), *options.stop]

@@ -94,17 +94,13 @@ def _allowed_cpus() -> set[int]:
 
 
 def _mixed_precision(precision: str, on_cpu: bool) -> str:
+    on_cuda = not on_cpu and torch.cuda.is_available()
+    has_bf16 = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "auto":
-        has_bf16 = not on_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
         launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         precision = launcher if launcher != "no" else "bf16" if has_bf16 else "fp32"
     if precision == "fp16" and on_cpu:
         raise UserError("precision: fp16 needs a GPU. On a CPU use fp32 or bf16.")
-    if (
-        precision == "bf16"
-        and not on_cpu
-        and torch.cuda.is_available()
-        and not torch.cuda.is_bf16_supported(including_emulation=False)
-    ):
+    if precision == "bf16" and on_cuda and not has_bf16:
         raise UserError("precision: this GPU has no bf16. Use fp16 or fp32.")
     return "no" if precision == "fp32" else precision

@@ -50,7 +50,9 @@ def write_chat_settings(folder: Path, config: PreTrainedConfig, chat: Chat, opti
     mark = re.escape(_PREAMBLE)
     template = re.sub(rf"(?s)^{mark}.*?{mark}\n", "", file.read_text(encoding="utf-8"))  # An earlier run's goes.
     defaults = without_credentials(options.chat_template_kwargs)
-    preamble = [f"{{% set {key} = {key} if {key} is defined else {value!r} %}}" for key, value in defaults.items()]
+    defaults = json.loads(json.dumps(defaults, default=str))  # Only plain values read the same in Jinja.
+    named = {key: value for key, value in defaults.items() if key.isidentifier()}
+    preamble = [f"{{% set {key} = {key} if {key} is defined else {value!r} %}}" for key, value in named.items()]
     if chat.end_of_turn not in (None, tokenizer.eos_token):
         with editing(folder / "tokenizer_config.json") as stored:
             stored["eos_token"] = chat.end_of_turn

@@ -96,7 +96,8 @@ class CausalRunner(LanguageModelRunner):
 
     def _attention_for(self, batch: Batch) -> Varlen | Blocks | None:
         slots, origins, device = batch.on_cpu("slots"), batch.on_cpu("origins"), batch["slots"].device
-        if self.uses_varlen and suits_varlen(slots, origins):
+        is_half = self.uses_varlen and has_varlen_kernel(next(self.model.parameters()))  # Autocast may be off by now.
+        if is_half and suits_varlen(slots, origins):
             return Varlen(slots, origins, device)
         if slots.numel() > 1.6 * len(origins):  # As rows, they would repeat much.
             return Blocks(slots, origins, 96 if device.type == "cpu" else 1024, device)

@@ -24,7 +24,11 @@ from plainloop.tensors import HALF_DTYPES, compute_dtype
 
 # What compiling saves grows with tokens x layers x width. By an estimate for an H100, this much repays a minute.
 _WORTH_COMPILING = 5e11
-_DYNAMO = {"recompile_limit": 64, "specialize_float": True}  # Training, scoring and decoding each have their graphs.
+_DYNAMO = {
+    "recompile_limit": 64,  # Training, scoring and decoding each have their graphs.
+    "specialize_float": True,
+    "optimize_ddp": False,  # A graph is one layer, so DDP can already send gradients between two.
+}
 _INDUCTOR = {"fallback_random": True}  # Dropout then draws what the plain code draws.
 
 

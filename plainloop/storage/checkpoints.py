@@ -30,7 +30,7 @@ from plainloop.storage.checkpoint_files import (
     write_progress,
 )
 from plainloop.storage.files import cannot_write, carry_over, remove, saving, temporary_name
-from plainloop.storage.optimizer_state import load_optimizer, save_optimizer, save_shares
+from plainloop.storage.optimizer_state import check_shares, load_optimizer, save_optimizer, save_shares
 from plainloop.storage.ownership import checkpoint_files
 from plainloop.storage.run_folder import RunFolder, final_models, mark_as_checkpointed
 from plainloop.tasks.base import Task
@@ -56,6 +56,8 @@ class Checkpoints:
         model = self.state["model"]
         optimizers, others = self._parts()
         own_state.check_storable(others)
+        for optimizer in optimizers.values() if self.parallel.in_lockstep else []:
+            check_shares(optimizer)
         self._try_saving(model)
         checkpoint, progress = self.folder.find_start()
         if checkpoint:

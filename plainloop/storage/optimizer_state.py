@@ -39,10 +39,14 @@ def _named_state(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[s
     return state | {"kind": type(_unwrapped(optimizer)).__name__}
 
 
-def save_shares(optimizer: Optimizer, names: dict[nn.Parameter, str], folder: Path) -> None:
-    """The state of a sharded model's optimizer. Every rank must call this, and writes its own share."""
+def check_shares(optimizer: Optimizer) -> None:
     if inner_optimizers(_unwrapped(optimizer)) or not _is_flat(optimizer.state_dict()):
         raise UserError("train.shard cannot save an optimizer that wraps others. Step each by itself, in `state`.")
+
+
+def save_shares(optimizer: Optimizer, names: dict[nn.Parameter, str], folder: Path) -> None:
+    """The state of a sharded model's optimizer. Every rank must call this, and writes its own share."""
+    check_shares(optimizer)
     state = _unwrapped(optimizer).state
     named = {f"{name}/{key}": value for p, name in names.items() for key, value in state.get(p, {}).items()}
     try:

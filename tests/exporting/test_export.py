@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers as tf
+from cases import CASES, use_case
 from harness import ROOT, Job, run_script
 from task_rows import rows_for
 
@@ -52,6 +53,17 @@ def test_an_export_is_a_plain_model_with_the_logged_score(project, model_folder,
     assert not [*project.folder.glob("out/adapter*"), *project.folder.glob("out/quantization*")]
     [logged] = [line["loss"] for line in run.lines("eval") if line["step"] == step]
     assert project.evaluate("again", model__name="out").scores()["loss"] == pytest.approx(logged, abs=1e-4)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("case", CASES)
+def test_every_configs_model_exports(project, model_folder, case):
+    use_case(project, model_folder, case)
+    final = project.run(train__max_steps=1, data__eval={}).path / "final"
+    if case == "multimodal":
+        assert "builds its own model" in export(project, final, code=1)
+    else:
+        assert "Loaded again" in export(project, final)
 
 
 def die_before_the_proof(*_):

@@ -153,6 +153,11 @@ def test_an_optimizer_that_wraps_two_follows_the_schedule_and_resumes(project, o
     )
 
 
+def test_a_sharded_run_refuses_such_an_optimizer_before_its_first_step(project):
+    job = Job(project.folder, 1, run_with, Two, project.flags("run", train__shard=True)).wait()
+    assert job.code and "wraps others" in job.output and not list(project.folder.glob("run/*.jsonl"))
+
+
 @pytest.mark.parametrize("task", ["dpo", "grpo"])
 def test_a_recipe_that_replaces_the_loss_keeps_the_router_loss(project, model_folder, pairs, task):
     """Their own losses are given no gradient, so the router's is all there is."""

@@ -48,7 +48,7 @@ def test_options_for_the_hardware_leave_the_run_as_it_is(project, keys):
 @pytest.mark.in_ci("True")
 def test_a_compiled_run_matches_and_saves_plain_weights(project, checkpointing):
     project.keys |= {"train__gradient_checkpointing": checkpointing, "train__max_steps": 2}
-    compiled, eager = project.run("compiled", train__compile=True, before=faults.use_quick_compiler), project.run()
+    compiled, eager = project.run("compiled", 2, train__compile=True, before=faults.use_quick_compiler), project.run()
     assert compiled.losses() == pytest.approx(eager.losses(), abs=1e-4) and "uncompiled" not in compiled.output
     assert compiled.weights().keys() == eager.weights().keys()
 

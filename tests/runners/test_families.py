@@ -12,6 +12,7 @@ from transformers.masking_utils import causal_mask_function
 
 from plainloop.errors import UserError
 from plainloop.runners import attention, packing
+from plainloop.runners.blocks import Blocks
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 LONGROPE = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}
@@ -70,12 +71,12 @@ def wrong_masks(patch):
 
 
 def wrong_blocks(patch):
-    attend = packing.Blocks.attend
+    attend = Blocks.attend
 
     def without_windows(self, query, key, value, mask, **rest):
         return attend(self, query, key, value, mask[..., :1, :1], **rest)
 
-    patch.setattr(packing.Blocks, "attend", without_windows)
+    patch.setattr(Blocks, "attend", without_windows)
 
 
 @pytest.mark.slow
