@@ -112,8 +112,7 @@ def test_recipes_and_other_tasks(project, model_folder, recipe):
 
 
 @pytest.mark.parametrize("keys", [{}, {"model__lora": {"r": 2}}], ids=["whole", "lora"])
-@pytest.mark.slow
-@pytest.mark.in_ci("whole")
+@pytest.mark.soak
 def test_a_tower_that_some_ranks_and_some_steps_skip(project, model_folder, keys):
     rows = seeing.shape_rows(project.folder, 2, 0) + project.eval_rows[:8]
     project.keys |= dict.fromkeys(["data__train", "data__eval"], project.write("rows", rows)) | TEXTS | keys
@@ -216,7 +215,7 @@ def with_memory(size):
     capacity.least_memory = lambda accelerator: size
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_model_that_cannot_fit_is_refused_with_its_figures_before_it_loads(project):
     count = sum(p.numel() for p in plain.load(project.keys["model__name"])[0].parameters())
     message = project.refusal(before=partial(with_memory, 15 * count))

@@ -22,7 +22,7 @@ def test_every_config_task_and_recipe_has_a_case():
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "precision"), [("bf16", "bf16"), ("t4", "fp16")], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.in_ci("causal_lm-bf16", "qlora-fp16", "seq2seq-bf16", "pictures-bf16", "dpo-bf16", "grpo-bf16")
+@pytest.mark.in_ci("causal_lm-bf16", "qlora-fp16", "pictures-bf16", "grpo-bf16")
 def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, precision):
     use_case(project, model_folder, case)
     cpu = project.run("cpu", train__max_steps=4)

@@ -150,9 +150,8 @@ class Counting(CausalLM):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.in_ci("2")
+@pytest.mark.soak
 def test_a_tasks_state_is_kept_for_each_rank_and_the_memory_trial_leaves_it(project, processes):
     project.module("counting", COUNTING)
     project.keys |= {"task": "counting.Counting", "train__max_batch_tokens": 9999}

@@ -216,7 +216,7 @@ def test_a_finished_run_is_not_passed_off_as_the_result_of_changed_code(project,
     assert "Nothing was changed" in project.run().output
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_going_on_under_changed_code_is_said_and_recorded(project, own_task):
     project.run(code=143, before=faults.at_step(2, faults.terminate))
     project.module("helper", "COPIES = 1 + 0")

@@ -22,7 +22,7 @@ def memorise(project, rows, steps=80, **keys):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe", "gemma4_v10"])
-@pytest.mark.in_ci("qwen3")
+@pytest.mark.soak
 def test_thoughts_and_calls(project, real_data, name):
     tokenizer = templates.tokenizer_for(name)
     sizes = tiny.DECODER | {"vocab_size": len(tokenizer), "max_position_embeddings": 1024, "initializer_range": 0.05}

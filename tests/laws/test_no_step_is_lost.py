@@ -77,7 +77,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(project):
 
 
 @both
-@pytest.mark.in_ci("2")
+@pytest.mark.soak
 def test_a_metric_that_fails_later_is_named_with_its_row_after_saving(project, processes):
     project.module("moods", METRICS)
     project.keys |= {"eval__metrics": ["moods.moody"], "eval__every": 3}
@@ -196,6 +196,7 @@ def test_a_damaged_predictions_file_is_named_with_a_remedy_that_works(project, a
 
 
 @pytest.mark.parametrize("name", ["run.json", "config.yaml"])
+@pytest.mark.soak
 def test_a_damaged_description_of_the_run_is_named(project, name):
     (project.run().path / name).write_bytes(b'{"format_version": 2, \xff')
     message = project.refusal()

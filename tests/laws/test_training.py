@@ -44,8 +44,7 @@ def test_options_for_the_hardware_leave_the_run_as_it_is(project, keys):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.slow
-@pytest.mark.in_ci("True")
+@pytest.mark.soak
 def test_a_compiled_run_matches_and_saves_plain_weights(project, checkpointing):
     project.keys |= {"train__gradient_checkpointing": checkpointing, "train__max_steps": 2}
     compiled, eager = project.run("compiled", 2, train__compile=True, before=faults.use_quick_compiler), project.run()

@@ -40,7 +40,7 @@ def killed_in_the_second_window():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [name for name, config in CONFIGS.items() if name not in OTHERWISE])
-@pytest.mark.in_ci("causal_lm", "token_classification", "speech", "question_answering")
+@pytest.mark.in_ci("causal_lm", "token_classification")
 def test_every_task_gives_evaluations_predictions(project, model_folder, case):
     use_case(project, model_folder, case)
     run = project.run(train__max_steps=1, eval__generate__always=True)

@@ -194,6 +194,7 @@ def test_every_wrong_question_is_on_the_page(project, look):
     assert json.loads((run.path / "report.json").read_text())["score"] == "eval_eval_accuracy"
 
 
+@pytest.mark.soak
 def test_two_and_five_runs(project, look):
     rates = {"none": 0.0, "low": 0.0001, "mid": 0.001, "high": 0.01, "wild": 3.0}
     runs = {name: project.run(name, train__lr=lr, eval__every=2, eval__group_by=["kind"]) for name, lr in rates.items()}

@@ -290,6 +290,7 @@ def test_a_ranking_names_the_runs_their_keys_and_where_the_winner_is_worse(tmp_p
         report(paths, [], [], by="los")
 
 
+@pytest.mark.soak
 def test_kept_columns_are_in_every_line_also_after_rescoring(project):
     rows = [row | {"id": n, "tokens": "mine", "meta": {"by": "x"}} for n, row in enumerate(project.eval_rows)]
     project.keys |= {"data__eval": project.write("ids", rows), "eval__keep_columns": ["id", "tokens", "meta.by"]}

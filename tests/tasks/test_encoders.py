@@ -178,8 +178,8 @@ def test_minilm_gives_the_loss_vectors_and_scores_of_sentence_transformers(proje
     plain.assert_same_training(run, plain.train(project, model, loss_of, 1))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("pairs")
+@pytest.mark.soak
 def test_reward_model_equals_a_plain_loop_and_rewards_grpo(project, model_folder):
     model = whole(project, model_folder, "llama", tf.AutoModelForSequenceClassification, num_labels=1)
     project.keys |= {"task": "recipes.reward_model.RewardModel", "task_options": {}}
@@ -219,8 +219,8 @@ def texts(project, model_folder):
     use(project, rows, task="recipes.masked_lm.MaskedLM", model__name=model_folder("distilbert"))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("texts")
+@pytest.mark.soak
 def test_masked_lm_equals_a_plain_loop(project):
     model, tokenizer = plain.load(project.keys["model__name"], tf.AutoModelForMaskedLM)
 
@@ -314,7 +314,7 @@ def test_distilbert_gives_the_answers_of_a_plain_search(project, real_data):
     assert run.scores()["token_f1"] > 0.7 and run.scores()["tokens"] > 2 * len(rows)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_picture_classes_from_folders_equal_a_plain_loop(project, model_folder):
     for number, row in enumerate(seeing.shape_rows(project.folder, 22, 0)):
         (folder := project.folder / "pictures" / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)

@@ -73,7 +73,7 @@ def assert_own_results(run, folder, conversations, new_tokens=5, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llava", "llava_next", "gemma3", MISTRAL, *QWENS])
-@pytest.mark.in_ci("llava_next", "gemma3")
+@pytest.mark.in_ci("gemma3")
 def test_loss_and_text_are_the_models_own_on_any_split(project, model_folder, pictures, kind):
     rows, conversations = mixed_rows(*pictures)
     project.keys |= dict.fromkeys(["data__train", "data__eval"], project.write("rows", rows))

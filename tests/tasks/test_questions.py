@@ -118,7 +118,7 @@ def test_the_examples_in_the_docs(project):
 @pytest.mark.slow
 @pytest.mark.parametrize(("processes", "budget"), [(1, None), (3, 150)])
 @pytest.mark.parametrize("window", [None, 40])
-@pytest.mark.in_ci("None-3-150", "40-1-None")
+@pytest.mark.in_ci("None-3-150")
 def test_a_long_shared_start_changes_no_result(project, model_folder, processes, budget, window):
     starts = [" ".join(tiny.WORDS * 5), " ".join(tiny.WORDS[::-1] * 5)]
     for name, rows in (("train", project.train_rows), ("eval", project.eval_rows)):

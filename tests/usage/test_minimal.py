@@ -31,7 +31,7 @@ def arguments(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 3])
-@pytest.mark.in_ci("3")
+@pytest.mark.in_ci("1")
 def test_it_gives_the_lines_of_train_py_and_saves_the_model(project, alone, processes):
     Launch(arguments(project), processes, folder=alone).wait()
     lines, expected = Results(alone / "out").lines(), project.run().lines()
