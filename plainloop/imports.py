@@ -30,5 +30,7 @@ def import_named(path: str, key: str, given: Given) -> Any:
         sys.path.append(os.getcwd())
     try:
         return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    except AttributeError as error:
+        raise UserError(f"{key}: cannot import '{path}' ({brief(error)}).") from None
+    except (ImportError, TypeError, ValueError) as error:
         raise UserError(f"{key}: cannot import '{path}' ({brief(error)}). Write it as my_module.my_name.") from None

@@ -7,7 +7,7 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -30,6 +30,12 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def async_calls_are_blocked() -> bool:
+    """Whether one of them waits without `await`, which holds up all the others."""
+    nothing = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _event_loop(os.getpid()))
+    return not wait([nothing], 1).done
 
 
 def start(function: Callable[[], Any]) -> Future[Any]:

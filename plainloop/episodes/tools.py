@@ -16,7 +16,7 @@ from plainloop.config import RunConfig
 from plainloop.errors import UserError, brief
 from plainloop.imports import import_named
 from plainloop.models.chat import Chat
-from plainloop.waiting import call, start
+from plainloop.waiting import async_calls_are_blocked, call, start
 
 MALFORMED = "malformed_call"  # In the messages, the name of a call that could not be read.
 _CONVERTING = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -45,7 +45,7 @@ def describe_tools(config: RunConfig) -> list[dict[str, Any]]:
         return [get_json_schema(function) for function in load_tools(config).values()]
     except (DocstringParsingException, TypeHintParsingException) as error:
         raise UserError(
-            f"eval.tools: {brief(error)}. A tool needs a type for each parameter, and a docstring with an Args section."
+            f"eval.tools: a tool needs a type for each parameter, and a docstring with an Args section. {brief(error)}"
         ) from None
 
 
@@ -64,6 +64,11 @@ class Toolbox:
         with self.places:
             future = start(partial(call, self.functions[name], **arguments))
             wait([future], self.options.tool_seconds)
+        if not future.done() and inspect.iscoroutinefunction(self.functions[name]) and async_calls_are_blocked():
+            raise UserError(
+                f"eval.tools: {name} gave no result, as an `async def` function waits without `await`, as time.sleep "
+                "and requests do. That holds up all other calls. Make it a plain `def`."
+            )
         if not future.done():
             return self._result(f"Error: {name} gave no result in {self.options.tool_seconds:g} s.", failed=True)
         if error := future.exception():

@@ -113,8 +113,8 @@ def _failed(key: str, record: Record, error: BaseException) -> UserError:
     return UserError(f"The metric '{key}' failed on {record.where}: {blame(error)}")
 
 
-def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: list[dict[str, Counts]]) -> list[Record]:
-    """Add one metric's counts to each record's. Returns the rows that a reward failed on, if those are not most."""
+def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: list[dict[str, Counts]]) -> dict[int, str]:
+    """Add one metric's counts to each record's. Returns a reward's failures by the record's id, unless most failed."""
     metric, may_fail = metrics.by_key[key], key in metrics.rewards
     rows = [pair for pair in zip(records, counts, strict=True) if key in metrics.of_group(pair[0].group)]
     found: list[Outcome]
@@ -137,7 +137,7 @@ def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: lis
     for (_, own), counted in zip(rows, found, strict=True):
         if isinstance(counted, dict):
             own[key] = counted
-    return [record for record, _ in failures]
+    return {id(record): f"{key} on {record.where}: {blame(error)}" for record, error in failures}
 
 
 def _count_built_in(key: str, metric: Metric, record: Record, has_prompts: bool) -> Counts | None:

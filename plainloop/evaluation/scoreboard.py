@@ -42,13 +42,17 @@ class Scoreboard:
         self._labels = GroupLabels()
         self._several_matches = 0
         self._unjudged = 0
+        self._first_failure = ""
         self._episodes: Counter[str] = Counter()
 
     def add(self, records: list[Record], stored: list[dict[str, Counts]] | None = None) -> list[dict[str, Any]]:
         """Count these rows, and return their lines for the predictions file. `stored` has counts to keep for each."""
         counts = stored or [{} for _ in records]
-        unjudged = {id(record) for key in self.keys for record in count_rows(self.metrics, key, records, counts)}
+        unjudged: dict[int, str] = {}
+        for key in self.keys:
+            unjudged |= count_rows(self.metrics, key, records, counts)
         self._unjudged += len(unjudged)
+        self._first_failure = self._first_failure or next(iter(unjudged.values()), "")
         for record, own in zip(records, counts, strict=True):
             if id(record) in unjudged:  # The sum of the parts would lack one.
                 own.pop("reward", None)
@@ -94,7 +98,8 @@ class Scoreboard:
                 "first counts. For the last, set eval.answer_match: last"
             )
         if self._unjudged:
-            notes.append(f"the reward failed on {counted(self._unjudged, 'row')}, and its score is of the others")
+            rows = counted(self._unjudged, "row")
+            notes.append(f"the reward failed on {rows}, which its score leaves out. The first is {self._first_failure}")
         count = self._episodes["episodes"]
         episodes = {name: total / count for name, total in self._episodes.items() if name != "episodes"}
         result = EvalResult(self.metrics.set_name, groups, self.non_finite, rows=self.rows, notes=notes)

@@ -111,6 +111,8 @@ def answer(task: Task, questions: list[Question], score_rows: ScoreRows) -> list
             answers[index] = {"error": "the row has nothing to predict from."}
         else:
             answers[index] = task.output(record, rows[index])
+            if record.episode and record.episode.get("failed_calls"):
+                questions[index].notes.append("a call of a tool failed, and `messages` has the error")
             if record.truncated:
                 answers[index]["truncated"] = record.truncated
     return answers

@@ -161,13 +161,17 @@ class Output:
         self.note.unlink()
         lines = [f"Note: {counted(count, 'row')}: {note}." for note, count in progress["notes"].items()]
         if progress["cut_off"]:
-            most = self.task.config.eval.generate.max_new_tokens
-            lines.append(
-                f"Note: {progress['cut_off']} of the texts were cut off at --eval.generate.max_new_tokens {most}."
-            )
+            lines.append(f"Note: {progress['cut_off']} of the texts were cut off at {self._limits()}.")
         lines.append(f"Wrote {counted(progress['rows'], 'row')} to {self.path}, {progress['errors']} with an error.")
         lines += [f"The first: {progress['first_error'][:400]}"] if progress["errors"] else []
         return "\n".join(map(printable, lines))
+
+    def _limits(self) -> str:
+        options = self.task.config.eval
+        limit = f"--eval.generate.max_new_tokens {options.generate.max_new_tokens}"
+        if options.plays_episodes:
+            return f"{limit}, --eval.max_turns {options.max_turns} or --model.max_length"
+        return limit
 
     def close(self) -> None:
         if self.lock.is_locked:

@@ -65,5 +65,5 @@ def _as_text(found: dict[str, Any]) -> str:
     if isinstance(found.get("confidence"), float):
         text += f" ({found['confidence']:.0%} sure)"
     if found.get("cut_off"):
-        text += " [cut off at eval.generate.max_new_tokens]"
+        text += " [cut off]" if "messages" in found else " [cut off at eval.generate.max_new_tokens]"
     return text

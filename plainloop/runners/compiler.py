@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache, PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
 
 from plainloop.console import say
 from plainloop.errors import brief
@@ -75,6 +76,8 @@ class Compiler:
 
     def _run_layer(self, number: int, layer: nn.Module, fast: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):  # It grows with every call.
+            return plain(*args, **kwargs)
+        if _active_collector.get():  # Router logits or hidden states are recorded, and a check would add its own.
             return plain(*args, **kwargs)
         key: Any = number, torch.is_grad_enabled(), type(kwargs.get("layout"))
         return self._run_checked(key, fast, plain, layer.parameters(), *args, **kwargs)

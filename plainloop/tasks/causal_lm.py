@@ -58,6 +58,8 @@ class CausalLM(LanguageModelTask):
         self.replies = Replies(self.chat)
         self._unknown = UnknownTokens(self.tokenizer)
         self._tools = tools_of_episodes(self.config, self.replies) if self.config.eval.plays_episodes else None
+        if self.config.eval.plays_episodes:
+            self.outputs = (*self.outputs, "messages")
 
     def _make_chat(self, stop_ids: list[int]) -> Chat:
         return Chat(self.tokenizer, self.config.model.chat_template_kwargs, stop_ids=stop_ids)

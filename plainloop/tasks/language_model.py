@@ -18,7 +18,7 @@ from plainloop.tasks.base import Task
 class LanguageModelTask(Task):
     produces: tuple[str, ...] = ("tokens", "text")
     usual_metrics: tuple[str, ...] = ("token_accuracy",)
-    outputs: tuple[str, ...] = ("prediction", "cut_off", "thought", "samples", "messages")
+    outputs: tuple[str, ...] = ("prediction", "cut_off", "thought", "samples")
 
     def output(self, record: Record, examples: list[Example]) -> dict[str, Any]:
         found = {name: getattr(record, name) for name in self.outputs}

@@ -59,11 +59,8 @@ def test_an_export_is_a_plain_model_with_the_logged_score(project, model_folder,
 @pytest.mark.parametrize("case", CASES)
 def test_every_configs_model_exports(project, model_folder, case):
     use_case(project, model_folder, case)
-    final = project.run(train__max_steps=1, data__eval={}).path / "final"
-    if case == "multimodal":
-        assert "builds its own model" in export(project, final, code=1)
-    else:
-        assert "Loaded again" in export(project, final)
+    final = project.run(train__max_steps=1).path / "final"
+    assert "Loaded again" in export(project, final)
 
 
 def die_before_the_proof(*_):

@@ -22,7 +22,7 @@ def test_every_config_task_and_recipe_has_a_case():
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "precision"), [("bf16", "bf16"), ("t4", "fp16")], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.in_ci("causal_lm-bf16", "qlora-fp16", "pictures-bf16", "grpo-bf16")
+@pytest.mark.in_ci("causal_lm-bf16", "experts-bf16", "qlora-fp16", "pictures-bf16", "grpo-bf16")
 def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, precision):
     use_case(project, model_folder, case)
     cpu = project.run("cpu", train__max_steps=4)
@@ -34,7 +34,8 @@ def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, 
     assert notes(run) == notes(cpu), "A GPU must take the paths that the CPU takes."
     if "grpo" not in case:  # Half precision draws other samples, which get other rewards.
         assert run.losses() == pytest.approx(cpu.losses(), rel=gpus.HALF_BOUND)
-    assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
+    if "tools" not in case:  # A row that is played as an episode has no loss.
+        assert run.scores()["loss"] == pytest.approx(cpu.scores()["loss"], rel=gpus.HALF_BOUND)
     assert run.scores().keys() == cpu.scores().keys()
     assert any(not torch.equal(weight, first[name]) for name, weight in run.weights().items())
 

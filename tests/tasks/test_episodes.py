@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 import time
 from collections import Counter
 from dataclasses import replace
@@ -17,6 +18,7 @@ from harness import ROOT, Job, Project, evaluating, lines_of, load_prepared, run
 from templates import turn
 from test_rewards import plain_loop, samples_of
 
+from metrics import BUILT_IN
 from metrics.rewards import Reward
 from plainloop.batch import Example
 from plainloop.config import Eval, Given, RunConfig
@@ -25,6 +27,8 @@ from plainloop.episodes.play import play
 from plainloop.episodes.rows import tools_of_episodes
 from plainloop.episodes.tools import MALFORMED, Toolbox
 from plainloop.errors import UserError
+from plainloop.evaluation.catalog import SetMetrics
+from plainloop.evaluation.scoreboard import Scoreboard
 from plainloop.models.chat import Chat
 from plainloop.models.replies import Replies
 from plainloop.record import Record
@@ -100,9 +104,14 @@ def test_an_evaluation_plays_each_row_and_predict_py_does_too(project, caller):
     def predict(name, *flags):
         job = Job(project.folder, 1, run_script, [str(ROOT / "predict.py"), caller, "eval.jsonl", name, *flags]).wait()
         assert job.code == 0, job.output
-        return lines_of(project.folder / name)
+        return lines_of(project.folder / name), job.output
 
-    assert [line["prediction"] for line in predict("with.jsonl", "--eval.tools=[mine.look]")] == run.texts()
+    lines, output = predict("with.jsonl", "--eval.tools=[mine.look]")
+    assert [line["prediction"] for line in lines] == run.texts()
+    assert "1 row: a call of a tool failed" in output
+    project.write("eval", [chat_for(ROWS[0])])
+    [line], _ = predict("without.jsonl")
+    assert line["messages"] == chat_for(ROWS[0])["messages"] and "input_messages" not in line
 
 
 def test_without_tools_a_rows_calls_are_scored_with_its_answer(project):
@@ -264,6 +273,34 @@ def test_whatever_happens_in_a_call_becomes_a_message(name, arguments, text, fai
     config = config_with(echo, hang, leave, tool_seconds=1, max_result_tokens=80)
     result = Toolbox(config, Chat(tiny.make_tokenizer(), {})).run(name, arguments)
     assert result.text.startswith(text) and result.failed == failed and result.was_cut == ("[cut]" in result.text)
+
+
+def test_an_async_tool_that_blocks_the_others_stops_the_run():
+    released = threading.Event()
+
+    async def block() -> None:
+        released.wait(10)
+
+    async def dawdle() -> None:
+        await asyncio.sleep(3)
+
+    toolbox = Toolbox(config_with(block, dawdle, tool_seconds=0.1), Chat(tiny.make_tokenizer(), {}))
+    assert toolbox.run("dawdle", {}).failed
+    with pytest.raises(UserError, match="waits without `await`"):
+        toolbox.run("block", {})
+    released.set()
+
+
+def test_an_evaluation_names_the_first_failure_of_a_reward():
+    def judge(record):
+        return 1 / record.index
+
+    options = {"task_options": {"reward": "given.judge"}, "eval": Eval(metrics=["given.judge"])}
+    config = RunConfig(**options, given=Given(objects={"given.judge": judge}))
+    board = Scoreboard(SetMetrics(config, "eval", BUILT_IN))
+    board.add([Record(index, prediction="", where=f"line {index}") for index in range(3)])
+    result = board.result()
+    assert result.lines(0)[0]["judge"] == 0.75 and "judge on line 0: ZeroDivisionError" in result.notes[0]
 
 
 def tide(port: str, days: int) -> str:
