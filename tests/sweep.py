@@ -31,6 +31,7 @@ TITLES |= {"readers": "saved, and read by transformers 4.57"}
 OTHER_CODE = "apertus aya_vision bigbird_pegasus doge fsmt modernbert-decoder nllb-moe recurrent_gemma t5gemma"
 UNLIKE = dict.fromkeys(OTHER_CODE.split(), "other logits there, from the same settings")
 UNLIKE |= dict.fromkeys(["dbrx", "fuyu", "zamba", "zamba2"], "an error there")
+UNLIKE |= {"qwen3_vl_moe": "an error there"}  # transformers 5 writes its experts transposed.
 
 
 def outcome(case, check=families.check):

@@ -75,7 +75,7 @@ def _older_rope(family: str, rope: Values) -> Values:
 
     kind = rope.get("rope_type", "default")
     scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
-    if kind != "default" or scaling.keys() - {"rope_type", "type"}:
+    if kind != "default" or scaling.keys() - {"rope_type", "type"} or family == "mllama_text_model":  # It needs one.
         scaling = {"type": kind} | scaling
         older["rope_scaling"] = {key: scaling[key] for key in _SCALING_KEYS.get(family, scaling) if key in scaling}
     return older
