@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import threading
 import time
 from collections import Counter
@@ -112,6 +113,22 @@ def test_an_evaluation_plays_each_row_and_predict_py_does_too(project, caller):
     project.write("eval", [chat_for(ROWS[0])])
     [line], _ = predict("without.jsonl")
     assert line["messages"] == chat_for(ROWS[0])["messages"] and "input_messages" not in line
+
+
+def note_calls_of_episodes():
+    def note(frame, event, _):
+        if event == "call" and "plainloop/episodes/" in frame.f_code.co_filename:
+            print("Passed through", frame.f_code.co_name)
+
+    sys.setprofile(note)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("tools", [[], ["mine.look"]])
+def test_only_a_run_with_tools_passes_through_their_code(project, tools):
+    use_rewards(project, reward="my_metrics.output_letters", max_new_tokens=3)
+    run = project.run(eval__tools=tools, data__eval="train.jsonl", eval__metrics=[], before=note_calls_of_episodes)
+    assert ("Passed through" in run.output) == bool(tools)
 
 
 def test_without_tools_a_rows_calls_are_scored_with_its_answer(project):
