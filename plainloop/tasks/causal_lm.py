@@ -57,8 +57,9 @@ class CausalLM(LanguageModelTask):
         self.chat = self._make_chat(listed_stops(self.config, self.model_config))
         self.replies = Replies(self.chat)
         self._unknown = UnknownTokens(self.tokenizer)
-        self._tools = tools_of_episodes(self.config, self.replies) if self.config.eval.plays_episodes else None
+        self._tools: list[dict[str, Any]] | None = None
         if self.config.eval.plays_episodes:
+            self._tools = tools_of_episodes(self.config, self.replies)
             self.outputs = (*self.outputs, "messages")
 
     def _make_chat(self, stop_ids: list[int]) -> Chat:
