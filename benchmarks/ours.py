@@ -3,7 +3,7 @@
 import math
 import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,6 @@ from eval_loop import evaluate
 from plainloop.arguments import parse_arguments
 from plainloop.batch import Sample
 from plainloop.data.sets import load_sets
-from plainloop.hardware.modes import evaluation_mode
 from plainloop.hardware.parallel import parallelize
 from plainloop.startup.model import load_model, prepare
 from plainloop.storage.files import read_json_lines
@@ -26,9 +25,8 @@ from plainloop.tasks import load_task
 from plainloop.training.memory_trial import fit_train_budget
 from plainloop.training.meter import count_products
 from plainloop.training.optimizer import make_optimizer
-from plainloop.training.rollouts import draw_tokens
 from plainloop.training.step_loss import cache_gradients
-from plainloop.training.steps import load_steps, roll_out
+from plainloop.training.steps import Step, load_steps, roll_out
 from train import Objective, start_processes, train_step
 
 
@@ -72,20 +70,24 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
         budget = fit_train_budget(accelerator, task, objective, train_set, parallel, budgets.train)
         objective, optimizer = parallel.wrap(objective, make_optimizer(model, config.train))
         unsaved: Any = SimpleNamespace(weights_are_changing=lambda: None)  # In place of checkpoints.
-        if compiler.is_on and hasattr(task, "rollout"):  # The memory trial has compiled all but decoding.
-            prompts = [replace(example, new_tokens=3) for example in train_set.longest(2)]
-            with evaluation_mode(accelerator, model):
-                draw_tokens(task, model, prompts, range(2), task.options.temperature)
-        counts = count_operations(model, head) if may_count else []
-        with measured() as result:
-            steps = load_steps(accelerator, task, train_set, 0, budget)
-            losses, sampled = [], 0
-            for step in islice(steps, config.train.max_steps):
+
+        def steps(count: int | None) -> Iterator[Step]:
+            for step in islice(load_steps(accelerator, task, train_set, 0, budget), count):
                 if hasattr(task, "rollout"):
                     step = roll_out(accelerator, task, parallel, step, budget)
-                    sampled += sum(len(example.ids) for example in step.examples if isinstance(example, Sample))
                 if hasattr(task, "step_loss"):
                     step = cache_gradients(accelerator, task, parallel, step)
+                yield step
+
+        if compiler.is_on:  # The memory trial does not meet every layout, and compiling is not to be timed.
+            for batch in next(steps(1)).batches:
+                objective(batch.to(accelerator.device)).backward()
+            optimizer.zero_grad()
+        counts = count_operations(model, head) if may_count else []
+        with measured() as result:
+            losses, sampled = [], 0
+            for step in steps(config.train.max_steps):
+                sampled += sum(len(example.ids) for example in step.examples if isinstance(example, Sample))
                 losses.append(
                     train_step(accelerator, objective, optimizer, step, config.train.lr, config, unsaved).loss
                 )
