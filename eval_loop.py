@@ -26,6 +26,7 @@ from plainloop.batch import Batch, Example, Reduction
 from plainloop.console import advance, progress_bar
 from plainloop.data.sets import ExampleSet
 from plainloop.data.workers import Workers
+from plainloop.errors import UserError
 from plainloop.evaluation.catalog import SetMetrics
 from plainloop.evaluation.map_examples import map_examples
 from plainloop.evaluation.plan import EncodedRow, plan_rows, rank_indices, windows
@@ -40,6 +41,7 @@ from plainloop.hardware.modes import evaluation_mode
 from plainloop.hardware.parallel import Parallel, Replicated
 from plainloop.hardware.signals import StopSignal
 from plainloop.models.lora import without_lora_wrapper
+from plainloop.models.weights import is_sharded
 from plainloop.rng import seed_everything
 from plainloop.scores import Result
 from plainloop.startup.data import metrics_of_sets
@@ -63,6 +65,8 @@ def evaluate(
     `predictions` names a file that gets a line per row. With `generate=False`, metrics on text are skipped.
     """
     model = accelerator.unwrap_model(model)  # DDP's wrapper would wait for ranks that have no batch.
+    if is_sharded(model):
+        raise UserError("This model is sharded. Evaluate it with the run's own `evaluator.evaluate(model, data)`.")
     metrics = metrics_of_sets(task, {data.name: data}, BUILT_IN)
     budgets = prepare(accelerator, task, model)
     parallel = Replicated(accelerator, model)
@@ -166,9 +170,9 @@ class Evaluator:
 
     @contextmanager
     def evaluating(self, model: PreTrainedModel) -> Iterator[None]:
-        """Every rank has the whole weights, and may run any number of batches."""
+        """Each rank may run any number of batches, be the model sharded or not."""
         config = self.task.config
-        with self.parallel.gathered(), evaluation_mode(self.accelerator, model):
+        with self.parallel.gathered(model), evaluation_mode(self.accelerator, model):
             self.task.runner_for(model)  # A model that is new to the task is checked now.
             seed_everything(config.seed, 0, self.accelerator.process_index)  # Every evaluation draws alike.
             yield

@@ -25,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 ROUNDS = [
     {"tests": 90, "train": 150, "eval": 100, "generate": 130},
     {"lora": 280, "grpo": 120, "choices": 70},
-    {"shard": 60, "qlora": 60, "pictures": 60, "configs": 290},
+    {"shard": 50, "layers": 50, "qlora": 50, "pictures": 50, "configs": 270},
 ]
 PARTS = {part: seconds for parts in ROUNDS for part, seconds in parts.items()}
 GOALS = {"generate": 5, "eval": 2, "train": 2, "lora": 2, "grpo": 2, "choices": 2}  # Times the best peer's speed.
@@ -107,8 +107,8 @@ def main() -> int:
         python = interpreter(options.wheels, Path(scratch, "python"))
         os.environ["HF_DATASETS_CACHE"] = str(Path(scratch, "cache"))
         for part in options.parts or ROUNDS[options.round - 1]:
-            if options.stand_in and part == "shard":
-                print("shard: left out, as the stand-in has no FSDP")
+            if options.stand_in and part in ("shard", "layers"):
+                print(f"{part}: left out, as the stand-in has no FSDP")
                 continue
             command = [python, *arguments_for(part, options, scratch, results)]
             started, share = time.monotonic(), PARTS[part] * options.seconds / 470

@@ -45,10 +45,12 @@ ROWS = {"eval": 1000, "train": 64, "generate": 256, "choices": 1000, "lora": 32,
 # These have no peer. For each: its flags, then the name and the flags of another way of ours to the same losses.
 FEATURES = {
     "shard": (["--train.shard=true"], "unsharded", ["--train.shard=false"]),
+    "layers": (["--eval.shard=true"], "whole weights", ["--eval.shard=false", "--train.shard=true"]),
     "qlora": (["--model.lora={}", "--model.quantize=nf4"], "plain LoRA", ["--model.quantize=null"]),
     "pictures": (["--task=multimodal"], "a row at a time", ["--train.max_batch_tokens=1"]),
 }
-ROWS |= dict.fromkeys(FEATURES, 16)
+ROWS = dict.fromkeys(FEATURES, 16) | ROWS | {"layers": 256}
+TRAINS = ("train", "lora", "grpo", "shard", "qlora", "pictures")
 
 
 def build_model(scratch: Path, shape: str) -> Path:
@@ -82,7 +84,7 @@ def work_flags(part: str, scratch: Path, small: bool) -> list[str]:
         build_model(scratch, "small" if small else "8B" if part == "lora" else "0.6B"),
         8 if small else ROWS[part],
     )
-    steps = {"train": 4, "lora": 2}.get(part, 2 if part in FEATURES else 1)
+    steps = {"train": 4, "grpo": 1}.get(part, 2 if part in TRAINS else 1)
     data = make_rows(part, rows * steps)
     if part == "pictures":  # A tiny tower, on four layers of the usual width.
         sizes = {} if small else SHAPES["0.6B"] | {"num_hidden_layers": 4, "initializer_range": 0.02}
@@ -96,9 +98,9 @@ def work_flags(part: str, scratch: Path, small: bool) -> list[str]:
     if part == "grpo":
         options = {"reward": "benchmarks.rewards.by_chance", "max_new_tokens": 4 if small else 64}
         flags += ["--task=recipes.grpo.GRPO", f"--task_options={json.dumps(options)}"]
-    if part in ("train", "lora", "grpo", *FEATURES):
+    if part in TRAINS:
         return [*flags, f"--data.train={file}", f"--train.batch_size={rows}", f"--train.max_steps={steps}"]
-    generation = {"always": part == "generate", "max_new_tokens": 4 if small else 96}
+    generation = {"always": part in ("generate", "layers"), "max_new_tokens": 4 if small else 96}
     return [*flags, f"--data.eval={json.dumps({'eval': {'path': file}})}", f"--eval.generate={json.dumps(generation)}"]
 
 
@@ -133,7 +135,8 @@ def main(part: str, scratch: Path, results: Path, small: bool) -> int:
     if part == "qlora" and not find_spec("bitsandbytes"):
         print("Nothing was measured, as bitsandbytes is not installed.")
         return 0
-    work, flags = "train" if part in ("lora", *FEATURES) else part, work_flags(part, scratch, small)
+    work = "train" if part in TRAINS and part != "grpo" else part
+    flags = work_flags(part, scratch, small)
     own: dict[str, Any] = {}
     run_ours = partial(ours.run, work, with_rate=False)
 

@@ -4,6 +4,7 @@ import math
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,11 +15,14 @@ import torch
 from torch import nn
 
 from benchmarks.measure import hand_back, matmul_rate, measured
-from eval_loop import evaluate
+from eval_loop import Evaluator
+from metrics import BUILT_IN
 from plainloop.arguments import parse_arguments
 from plainloop.batch import Sample
 from plainloop.data.sets import load_sets
 from plainloop.hardware.parallel import parallelize
+from plainloop.hardware.signals import StopSignal
+from plainloop.startup.data import metrics_of_sets
 from plainloop.startup.model import load_model, prepare
 from plainloop.storage.files import read_json_lines
 from plainloop.tasks import load_task
@@ -94,12 +98,14 @@ def run(work: str, flags: list[str], with_rate: bool = True) -> dict[str, Any]:
         result |= {"losses": [], "sampled": sampled} if sampled else {"losses": losses}
         del objective  # If DDP's wrapper outlived end_training, the exit could hang.
     else:
+        metrics = metrics_of_sets(task, eval_sets, BUILT_IN)
+        evaluator = Evaluator(accelerator, task, metrics, budgets, parallel, StopSignal(accelerator))
         if compiler.is_on:  # In a run, the trial before step 1 compiles.
-            evaluate(accelerator, model, task, eval_sets["eval"])
+            evaluator.evaluate(model, eval_sets["eval"])
         counts = count_operations(model, head) if may_count else []
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, closing(evaluator):
             with measured() as result:
-                scores = evaluate(accelerator, model, task, eval_sets["eval"], file := Path(folder, "rows.jsonl"))
+                scores = evaluator.evaluate(model, eval_sets["eval"], file := Path(folder, "rows.jsonl"))
             lines = [line for line in read_json_lines(file) if "prediction" in line]
         result |= {"losses": [scores.scores["loss"]], "targets": scores.tokens}
         result |= {"texts": [line["prediction"] for line in lines]}

@@ -252,6 +252,8 @@ class Eval:
     """A tool's result is cut to this length."""
     concurrency: int = limited(32, at_least=1, at_most=1024)
     """Most calls at a time, on each process, of tools and of your own metrics and rewards that wait."""
+    shard: bool | Literal["auto"] = "auto"
+    """Evaluate on sharded weights, a layer at a time; true shards training too. auto: if whole ones do not fit."""
 
     @property
     def plays_episodes(self) -> bool:
@@ -306,6 +308,10 @@ class Config:
         _check_values(self)
 
     @property
+    def asks_to_shard(self) -> bool:
+        return self.train.shard or self.eval.shard is True
+
+    @property
     def metric_names(self) -> list[str]:
         """Those of every set and group."""
         return list(chain(self.eval.metrics or [], *self.eval.metrics_for.values()))
@@ -351,6 +357,7 @@ class RunConfig(Config):
     earlier_run: dict[str, Any] = field(default_factory=dict, repr=False)  # The run.json of the run to be resumed.
     predicts: bool = False  # True under predict.py, where a row's own answer is not read.
     token_passes: int = limited(0, at_least=0)  # About how much a rank will compute.
+    gathers: Literal["whole", "layers"] | None = None  # What a rank holds to evaluate. None: no weight is sharded.
 
     @classmethod
     def of(cls, config: Config, **facts: Any) -> "RunConfig":

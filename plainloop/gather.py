@@ -10,6 +10,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 T = TypeVar("T")
+_HELP: ContextVar[Callable[[], None] | None] = ContextVar("help", default=None)
 
 
 def reduce_rows(
@@ -118,10 +120,25 @@ def failing_together(accelerator: Accelerator | PartialState) -> Iterator[None]:
         except Exception:  # Not every exception survives being sent.
             sent = RuntimeError(repr(error))
         sent.add_note(f"On rank {accelerator.process_index}:\n{''.join(traceback.format_tb(error.__traceback__))}")
+    if help_others := _HELP.get():
+        help_others()
     failures = [error for error in [failure, *gather_object([sent])] if error is not None]
     if failures:
         vars(failures[0])["on_every_rank"] = True
         raise failures[0]
+
+
+@contextmanager
+def helping_others(function: Callable[[], None]) -> Iterator[None]:
+    """Within this, a rank calls `function` before it waits at the end of `failing_together`.
+
+    That is for sharded weights, which the other ranks still need.
+    """
+    before = _HELP.set(function)
+    try:
+        yield
+    finally:
+        _HELP.reset(before)
 
 
 def gather_in_order(accelerator: Accelerator, reduced: list[tuple[int, Any]], expected: int) -> Iterator[Any]:

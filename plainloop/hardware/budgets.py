@@ -15,6 +15,7 @@ from plainloop.config import RunConfig
 from plainloop.hardware.cpu_memory import LARGE
 from plainloop.models.layers import cache_bytes
 from plainloop.models.quantize import true_shape
+from plainloop.models.shards import count_gathered
 from plainloop.scores import chunk_rows
 
 _USABLE = 0.85  # Of a GPU's memory. The rest is for the driver, and for gaps between tensors.
@@ -54,8 +55,9 @@ def default_budgets(model: PreTrainedModel, config: RunConfig, device: torch.dev
         return _encoder_budgets(model)
     if memory is None:
         return fixed_budgets(device)
-    shares = PartialState().num_processes if config.train.shard and config.trains else 0
-    return budgets_for(model, memory, torch.is_autocast_enabled(device.type), config.trains, shares)
+    by_layer = config.gathers == "layers"
+    shares = PartialState().num_processes if by_layer or (config.gathers and config.trains) else 0
+    return budgets_for(model, memory, torch.is_autocast_enabled(device.type), config.trains, shares, by_layer)
 
 
 def _is_a_text_encoder(model: PreTrainedModel) -> bool:
@@ -72,13 +74,15 @@ def _encoder_budgets(model: PreTrainedModel) -> Budgets:
     return Budgets(train=tokens, score=tokens)
 
 
-def budgets_for(model: PreTrainedModel, memory: int, half: bool, trains: bool, shares: int = 0) -> Budgets:
+def budgets_for(
+    model: PreTrainedModel, memory: int, half: bool, trains: bool, shares: int = 0, by_layer: bool = False
+) -> Budgets:
     """`shares` is the number of ranks that the model is sharded over, if it is."""
     config, value_bytes = _sizes(model), 2 if half else 4
     layers = getattr(config, "num_hidden_layers", None) or 1
     held: float = sum(_bytes_held(parameter, half, trains) for parameter in model.parameters())
-    if shares:  # Training gathers less than the whole weights, but they leave it room for the largest gradients.
-        held = sum(p.numel() * ((16 if p.requires_grad else 4) / shares + value_bytes) for p in model.parameters())
+    if shares:
+        held = _sharded_bytes(model, value_bytes, trains, shares, by_layer)
     logits = 3 * 4 * getattr(config, "vocab_size", 0) * chunk_rows(torch.device("cuda"), trains)
     free = _USABLE * memory - held - logits
     kept: float = activation_bytes(model, value_bytes)
@@ -108,6 +112,15 @@ def _bytes_held(parameter: Tensor, half: bool, trains: bool) -> int:
     if trains and parameter.requires_grad:
         size += 12
     return parameter.numel() * size
+
+
+def _sharded_bytes(model: PreTrainedModel, value_bytes: int, trains: bool, shares: int, by_layer: bool) -> float:
+    """A rank's share, and what it gathers."""
+    parameters = list(model.parameters())
+    share = sum(p.numel() * (16 if trains and p.requires_grad else p.element_size()) for p in parameters) / shares
+    to_evaluate = count_gathered(model) if by_layer else sum(parameter.numel() for parameter in parameters)
+    to_train = 3 * count_gathered(model) if trains else 0  # FSDP's own buffer, and the gradients.
+    return share + value_bytes * max(to_evaluate, to_train)
 
 
 def _folded_bytes(model: Any) -> int:

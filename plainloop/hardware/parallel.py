@@ -14,12 +14,13 @@ from transformers import PreTrainedModel
 from plainloop.config import RunConfig
 from plainloop.hardware.processes import ddp_options
 from plainloop.hardware.sharding import Sharded
+from plainloop.models.lockstep import in_step
 
 PATIENCE = 15  # Seconds that a rank with an error waits for the others to meet it too.
 
 
 class Replicated:
-    """Every rank has the whole model. One process is the simplest case of that."""
+    """Every rank has the whole model, unless it is only evaluated. One process is the simplest case of that."""
 
     in_lockstep = False  # Whether every rank must take part in every micro-batch, and in saving.
 
@@ -36,11 +37,11 @@ class Replicated:
         self.accelerator.ddp_handler = ddp_options()
         return self.accelerator.prepare(objective, optimizer)
 
-    def gathered(self) -> AbstractContextManager[None]:
-        """To evaluate: every rank has all weights, and may run any number of batches. All must enter this."""
-        return nullcontext()
+    def gathered(self, model: nn.Module) -> AbstractContextManager[None]:
+        """To evaluate the model, or a copy of it: each rank may run any number of batches. All must enter this."""
+        return in_step(model)
 
-    def whole(self, folder: Path, with_frozen: bool = False) -> AbstractContextManager[None]:
+    def whole(self, model: nn.Module, folder: Path, with_frozen: bool = False) -> AbstractContextManager[None]:
         """To save into `folder`: the main process has a plain model."""
         return nullcontext()
 
@@ -54,9 +55,9 @@ Parallel = Replicated | Sharded
 def parallelize(
     accelerator: Accelerator, model: PreTrainedModel, stored: dict[Tensor, Tensor], config: RunConfig
 ) -> Parallel:
-    """Under train.shard, this shares the model's weights out. `stored` has them as they were before any rounding."""
-    if config.train.shard and config.trains:
-        return Sharded(accelerator, model, stored)
+    """`stored` has the weights outside a sharded model's layers, as they were before any rounding."""
+    if config.gathers and config.trains:
+        return Sharded(accelerator, model, stored, by_layer=config.gathers == "layers")
     return Replicated(accelerator, model)
 
 

@@ -4,6 +4,7 @@ Each layer is gathered while it runs. The rest (embeddings, head, towers) is gat
 task may use it in any way. parallel.py explains the calls that the rest of the code makes.
 """
 
+import copy
 import mmap
 import tempfile
 from collections.abc import Iterator
@@ -17,67 +18,85 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from plainloop.batch import Batch
 from plainloop.errors import UserError, brief
 from plainloop.hardware.processes import working_dtype
-from plainloop.models.layers import layers_of
-from plainloop.models.lora import without_lora_wrapper
-from plainloop.models.weights import is_new, is_own, mark_as_new
+from plainloop.models.hooks import hooks_of
+from plainloop.models.layers import replace_parameters, replacing_parameters
+from plainloop.models.lockstep import in_step, lockstep_of
+from plainloop.models.shards import has_parts, shardable_layers
+from plainloop.models.weights import is_new, is_own, mark_as_new, parameter_like
 
 
 class Sharded(nn.Module):
-    """Stands where DDP's wrapper would. `stored` has each weight as it was loaded, before any rounding."""
+    """Stands where DDP's wrapper would. With `by_layer`, evaluation too gathers only a layer at a time."""
 
     in_lockstep = True
 
-    def __init__(self, accelerator: Accelerator, model: PreTrainedModel, stored: dict[Any, Tensor]) -> None:
+    def __init__(
+        self, accelerator: Accelerator, model: PreTrainedModel, stored: dict[Any, Tensor], by_layer: bool
+    ) -> None:
         super().__init__()
         self.accelerator, self.model = accelerator, model
+        self.by_layer = by_layer
         self.call: Any = None
+        self.is_in_a_pass = False
         self.order: list[Any] | None = None  # The layers that the first micro-batch ran.
         self.ran: list[Any] | None = None  # Those that this one has run so far.
         self.used: set[str] = set()  # The parameters that have had a gradient in this step.
         self.gathered_parameters: set[Any] = set()  # They stand for the trained ones while a layer runs.
-        self.units: list[Any] = [*_layers(model), self]
-        if not dist.is_initialized():
-            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-        mesh = dist.init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+        self.units: list[Any] = [*shardable_layers(model), self]
+        self.lockstep = lockstep_of(model)
+        self.training_hooks: list[tuple[dict[int, Any], int]] = []  # Each as the dict that holds it, and its key.
+        _allow_copies(model)
+        mesh = self.lockstep.mesh if self.lockstep else make_mesh(accelerator)
         policy = MixedPrecisionPolicy(working_dtype(accelerator), torch.float32, cast_forward_inputs=False)
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        new = [name for parameter, name in names.items() if is_new(parameter)]
         for unit in self.units:
-            self._shard(unit, stored, names, mesh, policy)
-        mark_as_new(map(model.get_parameter, new))
+            self._shard(unit, stored, mesh, policy)
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
             self.units[-1].set_reduce_scatter_unused_params(True)  # Else ranks would send gradients of unequal size.
-        if _has_parts(model):  # So the backward pass is the same with and without a tower's output.
+        if has_parts(model):  # So the backward pass is the same with and without a tower's output.
             model.enable_input_require_grads()
         for part in (module for module in model.modules() if hasattr(module, "generate")):
             vars(part)["_is_fsdp_managed_module"] = False  # Else `generate` waits for the other ranks at every token.
         self(None)  # FSDP takes the first module that runs for the root.
         self.units[-1].reshard()
 
-    def _shard(
-        self, unit: nn.Module, stored: dict[Any, Tensor], names: dict[Any, str], mesh: Any, policy: MixedPrecisionPolicy
-    ) -> None:
-        before = {p: p.data for p in unit.parameters() if p in stored}
-        for parameter in before:
-            dtype = torch.float32 if is_own(self.model, parameter) else None
-            parameter.data = stored.pop(parameter).to(parameter.device, dtype)
+    def _shard(self, unit: nn.Module, stored: dict[Any, Tensor], mesh: Any, policy: MixedPrecisionPolicy) -> None:
+        """FSDP takes whole weights, so it gets them for one unit at a time."""
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        is_root = unit is self
+        before = [parameter for parameter in unit.parameters() if not (is_root and isinstance(parameter, DTensor))]
+        replace_parameters(unit, {parameter: self._whole_again(parameter, stored) for parameter in before})
+        earlier_hooks = [set(hooks) for hooks in hooks_of(unit)]
         try:
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=unit is not self)
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=not is_root)
         except (ValueError, NotImplementedError) as error:
             raise UserError(f"train.shard cannot take this model: {brief(error)}") from None
-        for parameter, data in before.items():  # A frozen copy of the model may share them.
-            parameter.data = data
+        after = {parameter: self.model.get_parameter(names[parameter]) for parameter in before}
+        mark_as_new(after[parameter] for parameter in before if is_new(parameter))
+        if self.lockstep and not is_root:  # A frozen copy of the model shares these.
+            self.lockstep.replace({old: new for old, new in after.items() if not old.requires_grad})
+
         trained = [names[parameter] for parameter in before if parameter.requires_grad]
         unit.register_forward_pre_hook(partial(self._watch_gradients, trained))
-        if unit is not self:
+        if not is_root:
             unit.register_forward_pre_hook(self._keep_in_step, prepend=True)
+        for hooks, earlier in zip(hooks_of(unit), earlier_hooks, strict=True):
+            self.training_hooks += [(hooks, key) for key in hooks if key not in earlier]
+
+    def _whole_again(self, parameter: Tensor, stored: dict[Any, Tensor]) -> nn.Parameter:
+        """As it was loaded; in fp32 if it will be saved."""
+        values = stored.pop(parameter, parameter).detach()
+        if isinstance(values, DTensor):
+            values = values.full_tensor()
+        dtype = torch.float32 if is_own(self.model, parameter) else None
+        return parameter_like(parameter, values.to(parameter.device, dtype))
 
     def _watch_gradients(self, unwatched: list[str], *_: Any) -> None:
         while unwatched:
@@ -87,6 +106,8 @@ class Sharded(nn.Module):
 
     def _keep_in_step(self, layer: nn.Module, inputs: Any) -> None:
         """A rank that gathered another layer than the others would hang, or get the wrong weights."""
+        if self.lockstep and self.is_in_a_pass and layer is self.units[0]:
+            self.lockstep.serve()  # Another rank may still be running a teacher.
         if self.ran is not None:
             self.ran.append(layer)
             if self.order is not None and self.order[len(self.ran) - 1 : len(self.ran)] != [layer]:
@@ -96,11 +117,13 @@ class Sharded(nn.Module):
         if batch is None:
             return None
         self.ran = [] if torch.is_grad_enabled() else None
+        self.is_in_a_pass = True
         try:
-            with self.accelerator.autocast():
+            with self.accelerator.autocast(), in_step(self.model):
                 total = self.call(batch, None if batch.is_filler else sums)
         finally:
             ran, self.ran = self.ran, None
+            self.is_in_a_pass = False
         self.order = ran if self.order is None else self.order
         if ran is not None and ran != self.order:
             raise _out_of_step()
@@ -112,26 +135,31 @@ class Sharded(nn.Module):
         return self.around(objective), self.accelerator.prepare(optimizer)
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """The weights are gathered in the run's precision."""
-        try:
-            for unit in self.units:
-                unit.set_reshard_after_forward(False, recurse=False)
-                unit.unshard()
+    def gathered(self, model: nn.Module) -> Iterator[None]:
+        """The weights are gathered in the run's precision, and FSDP takes no part."""
+        layers = shardable_layers(model) if self.by_layer else []
+        left_sharded = {parameter for layer in layers for parameter in layer.parameters()}
+        shares = [p for p in model.parameters() if isinstance(p, DTensor) and p not in left_sharded]
+        dtype = working_dtype(self.accelerator)
+        whole = {share: parameter_like(share, share.detach().to(dtype).full_tensor()) for share in shares}
+        with self._without_training_hooks(), replacing_parameters(model, whole), in_step(model):
             yield
-        finally:
-            for unit in self.units:
-                unit.set_reshard_after_forward(True, recurse=False)
-                unit.reshard()
-                unit.set_reshard_after_forward(unit is not self, recurse=False)
-            self.recover()  # FSDP would prefetch by what ran here, which differs between ranks.
 
     @contextmanager
-    def whole(self, folder: Path, with_frozen: bool = False) -> Iterator[None]:
+    def _without_training_hooks(self) -> Iterator[None]:
+        kept = [hooks[key] for hooks, key in self.training_hooks]
+        try:
+            for hooks, key in self.training_hooks:
+                hooks[key] = lambda *_: None
+            yield
+        finally:
+            for (hooks, key), hook in zip(self.training_hooks, kept, strict=True):
+                hooks[key] = hook
+
+    @contextmanager
+    def whole(self, model: nn.Module, folder: Path, with_frozen: bool = False) -> Iterator[None]:
         """The weights lie in a temporary file in `folder`. Those under an adapter come only `with_frozen`."""
-        model: Any = self.model
-        wanted = [p for p in model.parameters() if with_frozen or is_own(model, p)]
-        slots = [(module, name, p) for module in model.modules() for name, p in module._parameters.items()]
+        wanted = [p for p in model.parameters() if isinstance(p, DTensor) and (with_frozen or is_own(model, p))]
         with tempfile.TemporaryFile(dir=folder) if self.accelerator.is_main_process else nullcontext() as file:
             starts = {}
             for parameter in wanted:
@@ -142,13 +170,8 @@ class Sharded(nn.Module):
                     file.flush()
             memory = file and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
             plain = {parameter: _mapped(parameter, memory, start) for parameter, start in starts.items()}
-            try:
-                for module, name, parameter in slots:
-                    module._parameters[name] = plain.get(parameter, parameter)
+            with replacing_parameters(model, plain):
                 yield
-            finally:
-                for module, name, parameter in slots:
-                    module._parameters[name] = parameter
 
     def recover(self) -> None:
         if hasattr(self, "reset_iter_state"):
@@ -174,23 +197,17 @@ def _out_of_step() -> UserError:
     )
 
 
-def _has_parts(model: PreTrainedModel) -> bool:
-    return bool(getattr(getattr(model, "config", None), "sub_configs", None))
+def _allow_copies(model: nn.Module) -> None:
+    """FSDP refuses `deepcopy`. A twin from before it, which always holds the model's tensors, is copied instead."""
+    shared = {id(held): held for module in model.modules() for held in (module._parameters, module._buffers)}
+    twin = copy.deepcopy(model, shared)
+    vars(model)["__deepcopy__"] = partial(copy.deepcopy, twin)
 
 
-def _layers(model: PreTrainedModel) -> list[Any]:
-    """Those that every row passes through, and that share no weight with another."""
-    inner = without_lora_wrapper(model)
-    has_towers = _has_parts(inner) and not inner.config.is_encoder_decoder
-    trunk = inner.get_decoder() if has_towers else inner
-    found = layers_of(trunk)
-    owners: dict[Any, set[Any]] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            owners.setdefault(parameter, set()).add(module)
-    nested = {module for layer in found for module in layer.modules() if module is not layer}
-    found = [layer for layer in found if layer not in nested]
-    return [layer for layer in found if all(owners[p] <= set(layer.modules()) for p in layer.parameters())]
+def make_mesh(accelerator: Accelerator) -> dist.DeviceMesh:
+    if not dist.is_initialized():
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    return dist.init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
 
 
 def check_sharding(accelerator: Accelerator) -> None:
@@ -204,7 +221,4 @@ def check_sharding(accelerator: Accelerator) -> None:
 
 def _mapped(like: Any, memory: Any, start: int) -> nn.Parameter:
     values = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=start).view(like.shape)
-    parameter = nn.Parameter(values, like.requires_grad)
-    if is_new(like):
-        mark_as_new([parameter])
-    return parameter
+    return parameter_like(like, values)

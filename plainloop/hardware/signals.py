@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,6 +21,7 @@ from plainloop.errors import Abandoned
 from plainloop.hardware.forks import restoring_in_children
 from plainloop.hardware.processes import seconds_before_a_kill
 from plainloop.hardware.watchdog import Watchdog
+from plainloop.models import lockstep
 
 T = TypeVar("T")
 SECONDS_TO_ANSWER = 10
@@ -73,12 +75,19 @@ class StopSignal:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.number = self.number or number
+        if _gathers_a_layer(frame):  # The other ranks count on this one to finish that.
+            threading.Timer(0.02, self._interrupt_again).start()
+            return
         if self.may_interrupt:
             self.may_interrupt = False
             raise _Interrupt
         if self.watchdog.is_overdue and not self.has_abandoned and not _waits_for_other_ranks(frame):
             self.has_abandoned = True
             raise Abandoned(self.number)
+
+    def _interrupt_again(self) -> None:
+        if self.may_interrupt:
+            _signal_main_thread()
 
     def _listen(self) -> None:
         with suppress(OSError):
@@ -127,7 +136,7 @@ class StopSignal:
         return int(self.accelerator.gather(torch.tensor([self.number], device=self.accelerator.device)).max())
 
     def interruptible(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function that changes no weights and talks to no other rank. A stop signal ends it with Stopped."""
+        """Call a function that changes no weights and waits for no other rank. A stop signal ends it with Stopped."""
         try:
             try:
                 self.may_interrupt = True
@@ -142,6 +151,10 @@ class StopSignal:
 
 def _signal_main_thread() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _gathers_a_layer(frame: FrameType | None) -> bool:
+    return any(caller.f_code.co_filename == lockstep.__file__ for caller, _ in traceback.walk_stack(frame))
 
 
 def _waits_for_other_ranks(frame: FrameType | None) -> bool:

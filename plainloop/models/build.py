@@ -1,6 +1,6 @@
 """The model that a config asks for: its weights in the right type, with any added tokens and adapters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,10 @@ from transformers import PreTrainedModel
 from plainloop.config import RunConfig
 from plainloop.errors import UserError
 from plainloop.models.held import adopt
-from plainloop.models.load import grow_embeddings, load_weights
+from plainloop.models.load import grow_embeddings, load_as_stored, load_weights
 from plainloop.models.lora import add_lora, has_adapter, make_trainable
 from plainloop.models.origins import base_of
 from plainloop.models.quantize import is_quantized, will_be_quantized
-from plainloop.models.weights import is_new
-from plainloop.tensors import HALF_DTYPES
 
 
 def build_model(
@@ -44,8 +42,8 @@ def build_model(
 
     if options.lora or base_of(options) or (not config.trains and will_be_quantized(options)):
         model = load(frozen_dtype)
-    elif config.train.shard and (config.trains or frozen_dtype != torch.float32):
-        model = _load_as_stored(load, frozen_dtype)
+    elif config.gathers:
+        model = load_as_stored(load, frozen_dtype)
     else:
         model = load(torch.float32)
 
@@ -57,20 +55,6 @@ def build_model(
         return add_lora(model, options.lora, lora_task, bool(options.add_tokens), head_modules)
     if has_adapter(model):
         return make_trainable(model, bool(options.add_tokens))
-    return model
-
-
-def _load_as_stored(load: Callable[[Any], PreTrainedModel], run_dtype: torch.dtype) -> PreTrainedModel:
-    """For a model that is to be sharded: each rank then widens only its own share to fp32."""
-    rng_state = torch.get_rng_state()
-    model = load("auto")
-    made_here = [*model.buffers(), *filter(is_new, model.parameters())]
-    if run_dtype == torch.float32 and any(tensor.dtype in HALF_DTYPES for tensor in made_here):
-        torch.set_rng_state(rng_state)
-        return load(torch.float32)  # They were rounded, and would not be those of an unsharded run.
-    for part in [model.config, *(getattr(model.config, key) for key in model.config.sub_configs)]:
-        if part is not None:
-            part.dtype = torch.float32  # As its saved weights will be.
     return model
 
 

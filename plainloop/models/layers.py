@@ -48,6 +48,22 @@ def setting_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None
         attributes.update(before)
 
 
+def replace_parameters(model: nn.Module, new: dict[Any, Any]) -> None:
+    """Wherever the model holds a key of `new`, tied or not, it gets the value."""
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            module._parameters[name] = new.get(parameter, parameter)
+
+
+@contextmanager
+def replacing_parameters(model: nn.Module, new: dict[Any, Any]) -> Iterator[None]:
+    try:
+        replace_parameters(model, new)
+        yield
+    finally:
+        replace_parameters(model, {value: key for key, value in new.items()})
+
+
 BUILT_OTHERWISE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError, AssertionError)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ from plainloop.models.lora import embedding_layers, load_adapter
 from plainloop.models.origins import BASE_CONFIG, HUB_ARGUMENTS, base_of, described_by, find_file, location_of
 from plainloop.models.quantize import quantizing, settle_quantized
 from plainloop.models.settings import read_settings
-from plainloop.models.weights import mark_as_new, restore
-from plainloop.tensors import HALF_DTYPES, compute_dtype
+from plainloop.models.weights import is_new, mark_as_new, restore
+from plainloop.tensors import HALF_DTYPES
 
 # transformers types `decode` and its kin as unions over all their uses, which no caller can narrow.
 Tokenizer = Any
@@ -184,17 +184,18 @@ def frozen_copy(model: PreTrainedModel) -> Any:
     frozen = copy.deepcopy(model, shared).requires_grad_(False).eval()
     if hasattr(frozen, "disable_input_require_grads"):  # Gradient checkpointing asks for them.
         frozen.disable_input_require_grads()
-    if run_dtype(model) == torch.float32:
-        for parameter in frozen.parameters():
-            if parameter.dtype in HALF_DTYPES:
-                parameter.data = parameter.data.float()
     return frozen
 
 
-def run_dtype(model: PreTrainedModel) -> torch.dtype:
-    """The type that a model computes in. Until it is sharded, its weights may be narrower than its config says."""
-    weight = next(model.parameters())
-    is_widened_later = getattr(getattr(model, "config", None), "dtype", None) == torch.float32
-    if is_widened_later and not torch.is_autocast_enabled(weight.device.type):
-        return torch.float32
-    return compute_dtype(weight)
+def load_as_stored(load: Callable[[Any], PreTrainedModel], run_dtype: torch.dtype) -> PreTrainedModel:
+    """For a model that is to be sharded. Its weights stay mapped from their files, and a rank reads only its share."""
+    rng_state = torch.get_rng_state()
+    model = load("auto")
+    made_here = [*model.buffers(), *filter(is_new, model.parameters())]
+    if run_dtype == torch.float32 and any(tensor.dtype in HALF_DTYPES for tensor in made_here):
+        torch.set_rng_state(rng_state)
+        return load(torch.float32)  # They were rounded, and would not be those of an unsharded run.
+    for part in [model.config, *(getattr(model.config, key) for key in model.config.sub_configs)]:
+        if part is not None:
+            part.dtype = torch.float32  # As its saved weights will be.
+    return model

@@ -16,6 +16,7 @@ from plainloop.models.origins import base_of, described_by, find_file
 
 # Beside an adapter: its base is stored plain, and was quantized as it was loaded.
 QUANTIZED_BASE = "quantization_config.json"
+CANNOT_SHARD = "train.shard and eval.shard cannot share out quantized weights. Turn them off."
 NEEDS_LORA = "Quantized weights cannot be trained. Add model.lora: {} to train adapters on them, or only evaluate."
 
 
@@ -39,8 +40,8 @@ def will_be_quantized(options: Model) -> bool:
 
 def check_quantization(config: RunConfig) -> None:
     """What can be known before the model loads. One that is stored quantized may yet be widened as it does."""
-    if _wanted(config.model) and config.train.shard:
-        raise UserError("train.shard cannot share out quantized weights. Turn it off.")
+    if _wanted(config.model) and config.asks_to_shard:
+        raise UserError(CANNOT_SHARD)
     if config.model.quantize and config.trains and not (config.model.lora or base_of(config.model)):
         raise UserError(NEEDS_LORA)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from transformers import AutoConfig, PreTrainedModel
 
 from plainloop.config import Model
@@ -9,12 +10,17 @@ from plainloop.errors import UserError
 from plainloop.models.load import (
     Tokenizer,
     grow_embeddings,
+    load_as_stored,
     load_part,
     load_tokenizer,
     load_weights,
     position_limit,
-    run_dtype,
 )
+from plainloop.models.lockstep import lockstep_of
+from plainloop.models.origins import base_of
+from plainloop.models.quantize import will_be_quantized
+from plainloop.models.shards import place_unsharded, shard_layers
+from plainloop.tensors import compute_dtype
 
 
 def check_second_model(name: str, tokenizer: Tokenizer, max_length: int) -> None:
@@ -35,7 +41,18 @@ def check_second_model(name: str, tokenizer: Tokenizer, max_length: int) -> None
 def load_second_model(
     auto_class: Any, options: Model, lora_task: str | None, beside: PreTrainedModel
 ) -> PreTrainedModel:
-    model = load_weights(auto_class, options, lora_task, **options.kwargs | {"dtype": run_dtype(beside)})
-    if options.add_tokens:
-        grow_embeddings(model, len(load_tokenizer(options)))
-    return model.requires_grad_(False).eval().to(beside.device)
+    """On the device of the first, and sharded if that is."""
+
+    def load(dtype: torch.dtype | str) -> PreTrainedModel:
+        model = load_weights(auto_class, options, lora_task, **options.kwargs | {"dtype": dtype})
+        if options.add_tokens:
+            grow_embeddings(model, len(load_tokenizer(options)))
+        return model.requires_grad_(False).eval()
+
+    lockstep = lockstep_of(beside)
+    if lockstep is None or will_be_quantized(options):
+        return load(compute_dtype(next(beside.parameters()))).to(beside.device)
+    model = load(lockstep.dtype) if base_of(options) else load_as_stored(load, lockstep.dtype)
+    shard_layers(model, lockstep, will_train=False)
+    place_unsharded(model, lockstep.device, lockstep.dtype)
+    return model

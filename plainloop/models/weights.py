@@ -26,6 +26,14 @@ def is_new(parameter: Tensor) -> bool:
     return getattr(parameter, "is_new", False)
 
 
+def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
+    """One to take its place."""
+    other = nn.Parameter(values, parameter.requires_grad)
+    if is_new(parameter):
+        mark_as_new([other])
+    return other
+
+
 def is_own(model: nn.Module, parameter: Tensor) -> bool:
     """Whether it is saved with the model. Under an adapter, the base gives the others."""
     return parameter.requires_grad or is_new(parameter) or not hasattr(model, "get_base_model")
@@ -55,6 +63,10 @@ def restore(model: nn.Module, file: Path) -> None:
                 mark_as_new([tensors[name]])
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read {file} ({brief(error)}). Use another checkpoint.") from None
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 
 def sharded_like(parameter: Tensor, whole: Tensor) -> Tensor:

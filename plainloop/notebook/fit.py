@@ -25,7 +25,7 @@ from plainloop.gather import failing_together
 from plainloop.hashes import hash_object
 from plainloop.models.hooks import remove_our_hooks
 from plainloop.models.lora import has_adapter, without_lora_wrapper
-from plainloop.models.weights import restore
+from plainloop.models.weights import is_sharded, restore
 from plainloop.notebook.held_model import name_held_model
 from plainloop.notebook.objects import name_objects
 from plainloop.privacy import masked
@@ -101,7 +101,7 @@ def end_fit(accelerator: Accelerator, outcome: Outcome, catalog: Catalog) -> Fit
             judged = _judge(Run(folder, catalog, config.given), writes_report=config.report and model is not None)
     [(scores, verdict)] = broadcast_object_list([judged])
 
-    if model is None or (config.train.shard and config.trains):
+    if model is None or is_sharded(model):
         model = _load_again(accelerator, task)
     elif has_adapter(model) and "merged" in final_models(config) and config.trains:
         model = without_lora_wrapper(model)
@@ -141,7 +141,9 @@ def _load_again(accelerator: Accelerator, task: Task) -> PreTrainedModel:
     """For a run that had finished before, or whose model is sharded."""
     config, folder = task.config, Path(task.config.output_dir)
     checkpoints = list_checkpoints(folder)
-    changes: dict[str, Any] = {"train.shard": False} if config.train.shard else {}
+    changes: dict[str, Any] = (
+        {"train.shard": False, "eval.shard": False} if config.asks_to_shard or config.gathers else {}
+    )
     if config.trains and not checkpoints:
         if config.given.model is not None:
             raise UserError(f"The run has finished, but has no checkpoint left. Load the model from {folder}/final.")

@@ -53,7 +53,7 @@ def name_held_model(accelerator: Accelerator, config: Config, given: Given) -> t
 def _check(config: Config, model: PreTrainedModel) -> None:
     if not hasattr(model, "save_pretrained"):
         raise UserError("`model` must be one of transformers. For any other, give the task a `load_model`.")
-    if config.model.quantize or is_quantized(model) or config.train.shard:
+    if config.model.quantize or is_quantized(model) or config.asks_to_shard:
         raise UserError("A model that you hold cannot be quantized or sharded. Name it in model.name instead.")
     if hasattr(model, "peft_config"):
         raise UserError(

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import varlen
 from transformers import PreTrainedModel
 
@@ -22,6 +21,7 @@ from plainloop.console import say
 from plainloop.data.prefixes import shared_prefix
 from plainloop.errors import brief
 from plainloop.models.layers import cache_bytes, layers_of
+from plainloop.models.weights import is_sharded
 from plainloop.runners.attention import run_in_layout
 from plainloop.runners.compiler import Compiler
 from plainloop.runners.decoding import Decoder
@@ -109,9 +109,8 @@ class Step:
         self.model, self.head, self.cache = model, head, cache
         self.sampler = decoder.start_sampling(examples, logits)
         self.tokens = self.sampler.choose(logits)
-        # FSDP's hooks wait on other streams, and the rule on bad words makes tensors on the host.
-        is_sharded = any(isinstance(module, FSDPModule) for module in model.modules())
-        self.may_capture = logits.is_cuda and not is_sharded and not decoder.settings.bad_words_ids
+        # The host takes part in gathering a layer, and the rule on bad words makes tensors there.
+        self.may_capture = logits.is_cuda and not is_sharded(model) and not decoder.settings.bad_words_ids
         self.graph: torch.cuda.CUDAGraph | None = None
         self.has_run = False
 
@@ -215,9 +214,9 @@ def decoding(model: PreTrainedModel, cache: FixedCache, compiler: Compiler) -> I
     with ExitStack() as changes:
         for number, layer in enumerate(layers):
             changes.enter_context(layer.register_forward_pre_hook(partial(cache.select_layer, number)))
-        if compiler.is_on:
+        if compiler.is_on and not is_sharded(model):
             changes.enter_context(_casting_weights_once(layers))
-            changes.enter_context(compiler.layers(model))
+        changes.enter_context(compiler.layers(model))
         yield
 
 

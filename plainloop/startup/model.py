@@ -3,17 +3,19 @@
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from plainloop.config import RunConfig
 from plainloop.errors import UserError
 from plainloop.hardware.budgets import Budgets, default_budgets, least_memory
 from plainloop.hardware.modes import without_gradients
 from plainloop.hardware.processes import working_dtype
-from plainloop.hardware.sharding import check_sharding
+from plainloop.hardware.sharding import check_sharding, make_mesh
 from plainloop.models.experts import autocast_experts
+from plainloop.models.lockstep import Lockstep, in_step
 from plainloop.models.lora import has_adapter
-from plainloop.models.quantize import NEEDS_LORA, is_quantized
+from plainloop.models.quantize import CANNOT_SHARD, NEEDS_LORA, is_quantized
+from plainloop.models.shards import place_unsharded, shard_layers
 from plainloop.models.weights import added_parameters, restore_added
 from plainloop.rng import seed_everything
 from plainloop.runners.kernels import check_kernels, uses_kernels
@@ -22,13 +24,13 @@ from plainloop.tasks.base import Task
 
 
 def load_model(accelerator: Accelerator, task: Task) -> tuple[PreTrainedModel, dict[Tensor, Tensor]]:
-    """The model. If it is to be sharded, also its weights as stored, before any rounding."""
+    """The model. If it is to be trained sharded, also the weights outside its layers, before any rounding."""
+    task.fit_to_memory(check_capacity(accelerator, task))
     config, dtype = task.config, working_dtype(accelerator)
-    check_capacity(accelerator, task)
-    if config.train.shard:
+    if config.gathers and config.trains:
         check_sharding(accelerator)
     seed_everything(config.seed)  # New weights are the same on every rank, and after a restart.
-    model = task.load_model(torch.float32 if accelerator.device.type == "cpu" and not config.train.shard else dtype)
+    model = task.load_model(torch.float32 if accelerator.device.type == "cpu" and not config.gathers else dtype)
     if is_quantized(model) and config.trains and not has_adapter(model):
         raise UserError(NEEDS_LORA)
     if not task.loaded_names and not model.training:  # The task has loaded it by itself.
@@ -36,30 +38,30 @@ def load_model(accelerator: Accelerator, task: Task) -> tuple[PreTrainedModel, d
     restore_added(model, added_parameters(model, task.loaded_names), config.model)
     autocast_experts(model)
 
-    stored_weights = _narrow(model, accelerator.device, dtype) if config.train.shard else {}
-    model.to(accelerator.device)
+    stored_weights = _place(accelerator, model, config)
     if uses_kernels(model):
-        with torch.no_grad(), accelerator.autocast():
+        with torch.no_grad(), accelerator.autocast(), in_step(model):
             check_kernels(model, task.probe(model))
     return model, stored_weights if config.trains else {}
 
 
-def _narrow(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> dict[Tensor, Tensor]:
-    """Until it is sharded, a model is no wider than the run's precision. Returns the weights that it had."""
+def _place(accelerator: Accelerator, model: PreTrainedModel, config: RunConfig) -> dict[Tensor, Tensor]:
+    device, dtype = accelerator.device, working_dtype(accelerator)
+    if not config.gathers:
+        model.to(device)
+        return {}
     if is_quantized(model):
-        raise UserError("train.shard cannot share out quantized weights. Turn it off.")
-    stored: dict[Tensor, Tensor] = {parameter: parameter.data for parameter in model.parameters()}
-    for parameter, data in stored.items():
-        parameter.data = data.to(device, None if dtype == torch.float32 else dtype)
-    return stored
+        raise UserError(CANNOT_SHARD)
+    if config.trains or config.gathers == "layers":
+        shard_layers(model, Lockstep(make_mesh(accelerator), device, dtype), config.trains)
+    return place_unsharded(model, device, dtype)
 
 
 def prepare(accelerator: Accelerator, task: Task, model: PreTrainedModel) -> Budgets:
     """Run the start-up checks, where a recipe also makes its teacher. Returns the default token budgets."""
-    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
-        raise UserError("This model is sharded. Evaluate it with the run's own `evaluator.evaluate(model, data)`.")
-    with without_gradients(accelerator, model):
-        budgets = default_budgets(model, task.config, accelerator.device, least_memory(accelerator))
+    memory = least_memory(accelerator)
+    with in_step(model), without_gradients(accelerator, model):
+        budgets = default_budgets(model, task.config, accelerator.device, memory)
         task.prepare_once(model)
         task.runner_for(model)
     return budgets

@@ -81,7 +81,7 @@ class Checkpoints:
             return
         if folder.data.best and self.config.eval.on_start:
             return
-        with self._whole():
+        with self._whole(model):
             if folder.writes:
                 with saving(trial := temporary_name(folder.path / "final")) as partial:
                     save_weights(model, partial, self.config.model, self.added)
@@ -108,7 +108,7 @@ class Checkpoints:
         path = checkpoint_path(self.folder.path, progress.step)
         optimizers, others = self._parts()
         own_states = own_state.collect(others)
-        with self._whole():
+        with self._whole(model):
             shares = {}
             for file, optimizer in optimizers.items() if self.parallel.in_lockstep else []:
                 shares[file] = temporary_name(path.parent / file)
@@ -131,9 +131,9 @@ class Checkpoints:
                 carry_over(path, partial, checkpoint_files(path))
 
     @contextmanager
-    def _whole(self, with_frozen: bool = False) -> Iterator[None]:
+    def _whole(self, model: PreTrainedModel, with_frozen: bool = False) -> Iterator[None]:
         try:
-            with self.parallel.whole(self.folder.path, with_frozen):
+            with self.parallel.whole(model, self.folder.path, with_frozen):
                 yield
         except OSError as error:
             raise cannot_write(self.folder.path, error) from None
@@ -142,7 +142,7 @@ class Checkpoints:
 
     def save_model(self, model: PreTrainedModel, name: str, step: int) -> None:
         """Saving "merged" folds the adapter in, for good."""
-        with self._whole(with_frozen=name == "merged"):
+        with self._whole(model, with_frozen=name == "merged"):
             if not self.folder.writes:
                 return
             check_weights(model, step)

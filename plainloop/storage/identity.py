@@ -35,7 +35,7 @@ FREE_KEYS = (
     *("train.epochs", "train.max_steps", "train.max_batch_tokens", "train.shard"),
     *("train.gradient_checkpointing", "train.compile", "train.log_every", "eval.every", "eval.max_batch_tokens"),
     *("eval.generate.every", "eval.keep_columns", "checkpoint.every", "checkpoint.keep", "checkpoint.patience"),
-    *("checkpoint.dtype", "eval.concurrency", "eval.tool_seconds"),
+    *("checkpoint.dtype", "eval.concurrency", "eval.tool_seconds", "eval.shard"),
 )
 AFRESH = "To start afresh, choose another output_dir, or add --overwrite, which removes the earlier run's own files."
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import gather_object
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_map_with_path
@@ -61,11 +61,18 @@ def check_storable(parts: Parts) -> None:
 def collect(parts: Parts) -> dict[str, Any]:
     """What is to be stored. Every rank must call this if the task is among the parts, or if any is sharded."""
     check_storable(parts)
-    states = {name: tree_map_only(DTensor, DTensor.full_tensor, part.state_dict()) for name, part in parts.items()}
-    if "task" in states:
-        on_the_cpu = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), states["task"])
+    others = {name: part.state_dict() for name, part in parts.items() if name != "task"}
+    states = tree_map_only(DTensor, _on_the_main_host, others)
+    if "task" in parts:
+        whole = tree_map_only(DTensor, DTensor.full_tensor, parts["task"].state_dict())
+        on_the_cpu = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), whole)
         states["task"] = gather_object([on_the_cpu])
     return states
+
+
+def _on_the_main_host(share: DTensor) -> torch.Tensor | None:
+    whole = share.full_tensor()
+    return whole.cpu() if PartialState().is_main_process else None
 
 
 def write(states: dict[str, Any], checkpoint: Path) -> None:
@@ -82,7 +89,7 @@ def restore(accelerator: Accelerator, parts: Parts, checkpoint: Path) -> None:
         if name not in parts:
             say(f"Note: {checkpoint} has a state for '{name}', which is not restored. Add it to train.py's `state`.")
             continue
-        stored = torch.load(file, "cpu", weights_only=True)
+        stored = torch.load(file, "cpu", weights_only=True, mmap=True)
         if name == "task":
             stored = _of_this_rank(accelerator, stored)
         parts[name].load_state_dict(_placed_like(parts[name].state_dict(), stored))
@@ -100,8 +107,9 @@ def _placed_like(current: Any, stored: Any) -> Any:
     tensors = {path: leaf for path, leaf in tree_flatten_with_path(current)[0] if torch.is_tensor(leaf)}
 
     def restore(path: Any, value: Any) -> Any:
-        if path not in tensors or not torch.is_tensor(value):
+        if not torch.is_tensor(value):
             return value
-        return sharded_like(tensors[path], value.to(tensors[path].device))
+        like = tensors.get(path, value)
+        return sharded_like(like, value.to(like.device)).clone()  # Copied, so that the file can go.
 
     return tree_map_with_path(restore, stored)

@@ -109,7 +109,7 @@ class RunFolder:
         self.writes = accelerator.is_main_process
         self.overwrite = overwrite
         # Whether each rank holds something that no other does, so that none can save alone.
-        self.needs_every_rank = self.config.train.shard or hasattr(task, "state_dict")
+        self.needs_every_rank = self.config.asks_to_shard or hasattr(task, "state_dict")
 
         self.run = describe_run(task, data, loop)
         self.earlier = self._find_earlier() if self.writes else None
@@ -159,7 +159,7 @@ class RunFolder:
         try:
             if self.writes:
                 self.earlier = self._find_earlier()  # Again, now that nobody else can change it.
-            if self.config.train.shard and self.data.total_steps:
+            if self.config.asks_to_shard and self.data.total_steps:
                 check_shared_disk(self.accelerator, self.path)
         except BaseException:
             self.lock.release()

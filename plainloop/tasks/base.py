@@ -185,6 +185,10 @@ class Task(ABC):
 
     # The model
 
+    def fit_to_memory(self, gathers: Any) -> None:
+        """Before the model is loaded: see `RunConfig.gathers`."""
+        self.config = replace(self.config, gathers=gathers)
+
     def model_class(self, options: Model) -> Any:
         return getattr(self, "auto_class", None)
 

@@ -54,7 +54,7 @@ def _rows_at_fault(
 ) -> list[str]:
     """Those that fail alone, as NaN spreads within a batch; or else all rows of the step."""
     mine = []
-    with parallel.gathered(), torch.no_grad(), accelerator.autocast():
+    with parallel.gathered(parallel.model), torch.no_grad(), accelerator.autocast():
         for batch in step.batches:
             for example in batch.examples:
                 total = objective(make_batch(task.collate, [example]).to(accelerator.device))

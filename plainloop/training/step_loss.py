@@ -45,7 +45,7 @@ def cache_gradients(accelerator: Accelerator, task: Any, parallel: Parallel, ste
     own_vectors: list[Tensor] = []
     own_indices: list[int] = []
     keeps = len(step.batches) == 1 and bool(step.weight) and not parallel.in_lockstep
-    with torch.set_grad_enabled(keeps), parallel.gathered(), accelerator.autocast():
+    with torch.set_grad_enabled(keeps), parallel.gathered(parallel.model), accelerator.autocast():
         for batch, seed in zip(step.batches, seeds, strict=True):
             if step.weight and not batch.is_filler:  # Those that only fill up a rank are no part of the step.
                 seed_everything(*seed)

@@ -73,7 +73,7 @@ def plan_step(
     cheapest = [computed[costs.index(min(costs))]]
     mine = micro_batches(my_share or cheapest, budget)
     fillers = 0
-    if task.config.train.shard:  # Every rank takes part in every micro-batch.
+    if task.config.gathers:  # Every rank takes part in every micro-batch.
         fillers = max(len(micro_batches(share, budget)) for share in shares if share) - len(mine)
     return replace(step, weight=1.0 if my_share else 0.0, fillers=fillers), mine + [cheapest] * fillers
 
@@ -109,6 +109,6 @@ def call_rollout(
     accelerator: Accelerator, task: Any, parallel: Parallel, examples: list[Example], step: int
 ) -> list[Example]:
     """The model is in evaluation mode. The global generators are alike on all ranks, and new at each step."""
-    with parallel.gathered(), evaluation_mode(accelerator, parallel.model):
+    with parallel.gathered(parallel.model), evaluation_mode(accelerator, parallel.model):
         seed_everything(task.config.seed, step, 0, 1)
         return [replace(example, in_training=True) for example in task.rollout(parallel.model, examples, step)]

@@ -18,7 +18,7 @@ def check_is_a_sum(
     accelerator: Accelerator, task: Task, objective: nn.Module, parallel: Parallel, example: Example
 ) -> None:
     """Two copies of a row must give twice what one does."""
-    with parallel.gathered(), without_gradients(accelerator, parallel.model):
+    with parallel.gathered(parallel.model), without_gradients(accelerator, parallel.model):
         redrawn = replace(example, seed=(*example.seed, 1))
         batches = [make_batch(task.collate, examples) for examples in ([example], [redrawn], [example, example])]
         sums = StepSums()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from plainloop.hardware import parallel
 from plainloop.startup import capacity
 
-SHARD = {"train__shard": True}
+SHARD = {"train__shard": True, "eval__shard": True}
 TEXTS = {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 5}
 
 

@@ -61,6 +61,19 @@ def test_a_sharded_run_is_the_run_of_the_cpu_and_resumes_there(project):
     assert moved.losses() == pytest.approx(cpu.losses(), abs=1e-4) and moved.texts() == cpu.texts()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not GPUS, reason="The stand-in has no FSDP.")
+def test_evaluating_a_layer_at_a_time_gives_the_scores_of_whole_weights(project):
+    project.keys |= {"eval__generate__always": True, "eval__generate__max_new_tokens": 4, "train__lr": 1e-4}
+    by_layer = gpus.run(project, "layers", MOST, eval__shard=True)
+    whole = gpus.run(
+        project, "whole", MOST, data__train=None, model__name=str(by_layer.path / "final"), train__shard=True
+    )
+    assert "a layer at a time" in by_layer.output and "Note: " not in by_layer.output
+    assert by_layer.scores()["loss"] == pytest.approx(whole.scores()["loss"], rel=1e-3)
+    assert by_layer.texts() == whole.texts()
+
+
 def test_qlora_stays_near_the_cpu_and_merges(project):
     pytest.importorskip("bitsandbytes")
     project.keys |= {"model__quantize": "nf4", "model__lora": {"r": 2, "merge": True}, "train__lr": 1e-4}
