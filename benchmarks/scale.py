@@ -110,11 +110,8 @@ def processes(folder: Path) -> Iterator[str]:
     file = tiny.write_rows(folder / "rows.jsonl", islice(read_json_lines(data_folder() / "eval.jsonl"), 100))
     flags = [f"--data.eval={file}", "--model.max_length=512", "--data.too_long=drop", "--threads=1", "--report=false"]
     for count in (1, 2):
-        launch = [*LAUNCH, f"--num_processes={count}"]
-        if count > 1:
-            launch += ["--multi_gpu", "--main_process_port=0"]
         result = run_for_result(
-            [*launch, "-m", "benchmarks.command", "train", *flags, f"--output_dir={folder}/{count}"]
+            [*launch(count), "-m", "benchmarks.command", "train", *flags, f"--output_dir={folder}/{count}"]
         )
         [line] = read_json_lines(folder / str(count) / "metrics.jsonl")
         yield (
@@ -150,12 +147,30 @@ def sharding(folder: Path) -> Iterator[str]:
     flags = [f"--data.train={file}", f"--data.eval={file}", "--train.max_steps=2", "--train.max_batch_tokens=1"]
     flags += ["--eval.on_start=false", "--report=false", f"--output_dir={folder / 'run'}", "--overwrite"]
     for count, shard in ((1, False), (2, False), (1, True), (2, True), (4, True)):
-        launch = [*LAUNCH, f"--num_processes={count}"]
-        if count > 1:
-            launch += ["--multi_gpu", "--main_process_port=0"]
-        result = run_for_result([*launch, "-m", "benchmarks.command", "train", *flags, f"--train.shard={shard}"])
+        result = run_for_result([*launch(count), "-m", "benchmarks.command", "train", *flags, f"--train.shard={shard}"])
         *_, last = read_json_lines(folder / "run/metrics.jsonl")
         yield f"{count} processes, shard {shard}: {result['private_mb']:.0f} MB private, loss {last['loss']:.6f}"
+
+
+def layers(folder: Path) -> Iterator[str]:
+    """The first process's peak while it loads, scores and generates, for a model that dwarfs its activations."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "head_dim": 64}
+    tiny.save_model(folder / "large", "llama", **sizes, num_hidden_layers=24, initializer_range=0.02)
+    tiny.save_model(folder / "tiny", "llama")
+    flags = [f"--data.eval={tiny.write_rows(folder / 'rows.jsonl', tiny.chat_rows(24))}", "--report=false"]
+    flags += ["--eval.generate={always: true, max_new_tokens: 8}", f"--output_dir={folder / 'run'}", "--overwrite"]
+    runs = [("tiny", 2, True), ("large", 2, False), *(("large", count, True) for count in (1, 2, 4))]
+    for model, count, shard in runs:
+        own = [f"--model.name={folder / model}", f"--eval.shard={shard}"]
+        result = run_for_result([*launch(count), "-m", "benchmarks.command", "train", *flags, *own])
+        [line] = read_json_lines(folder / "run/metrics.jsonl")
+        figures = f"{result['private_mb']:.0f} MB private, {line['seconds']:.1f} s, loss {line['loss']:.6f}"
+        yield f"{model}, {count} processes, eval.shard {shard}: {figures}"
+
+
+def launch(processes: int) -> list[str]:
+    several = ["--multi_gpu", "--main_process_port=0"] if processes > 1 else []
+    return [*LAUNCH, f"--num_processes={processes}", *several]
 
 
 def starts(folder: Path) -> Iterator[str]:
@@ -212,8 +227,8 @@ def negatives(folder: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    every = (vocabulary, rows, tokenizing, check, report, processes, precision, sharding, starts, labelling, negatives)
-    parts = {part.__name__: part for part in every}
+    every = (vocabulary, rows, tokenizing, check, report, processes, precision, sharding, layers, starts)
+    parts = {part.__name__: part for part in (*every, labelling, negatives)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().parts:

@@ -34,5 +34,7 @@ def run(project, name="gpu", processes=1, kind="bf16", **keys):
         return project.run(name, processes, before=stand_in_and(*actions, kind=kind), **keys)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
     arguments = [str(ROOT / "train.py"), *project.flags(name, **keys)]
-    launch = Launch(arguments, processes, folder=project.folder, CUDA_VISIBLE_DEVICES=visible, HF_HUB_OFFLINE="1")
+    environment = {"CUDA_VISIBLE_DEVICES": visible, "HF_HUB_OFFLINE": "1"}
+    direct = processes == 1 and name != "gpu"  # The launcher's imports would double the time of the configs' runs.
+    launch = Launch(arguments, processes, folder=project.folder, direct=direct, **environment)
     return Results(project.folder / name, launch.wait())

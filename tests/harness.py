@@ -122,9 +122,12 @@ class Job:
 class Launch:
     """`accelerate launch`, as a user types it. On the CPU unless `environment` says otherwise."""
 
-    def __init__(self, arguments, processes=1, options=("--main_process_port=0",), folder=ROOT, **environment):
+    def __init__(
+        self, arguments, processes=1, options=("--main_process_port=0",), folder=ROOT, direct=False, **environment
+    ):
         options = ["--multi_gpu", *options] if processes > 1 else []
         command = [sys.executable, "-m", "accelerate.commands.launch", f"--num_processes={processes}", *options]
+        command = [sys.executable] if direct else command
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""} | environment
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self.process = subprocess.Popen([*command, *arguments], cwd=folder, env=environment, **pipes)

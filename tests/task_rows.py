@@ -2,7 +2,6 @@
 
 import numpy as np
 import plain
-import soundfile
 import torch
 from transformers import AutoModelForSequenceClassification
 
@@ -12,6 +11,8 @@ def use_for_both(project, rows, **keys):
 
 
 def write_clip(path, seconds, pitch=440, rate=16000, channels=1):
+    import soundfile  # Here, as conftest.py imports this file where there is none.
+
     wave = 0.3 * np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate)
     soundfile.write(path, np.stack([wave] * channels, axis=1), rate)
     return path.name

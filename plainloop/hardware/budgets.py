@@ -81,8 +81,12 @@ def budgets_for(
     config, value_bytes = _sizes(model), 2 if half else 4
     layers = getattr(config, "num_hidden_layers", None) or 1
     held: float = sum(_bytes_held(parameter, half, trains) for parameter in model.parameters())
+    to_train = to_evaluate = 0  # What a sharded model gathers.
     if shares:
-        held = _sharded_bytes(model, value_bytes, trains, shares, by_layer)
+        held = sum(p.numel() * (16 if trains and p.requires_grad else p.element_size()) for p in model.parameters())
+        held /= shares
+        to_train = 3 * value_bytes * count_gathered(model)  # With FSDP's own buffer, and the gradients.
+        to_evaluate = value_bytes * (count_gathered(model) if by_layer else sum(p.numel() for p in model.parameters()))
     logits = 3 * 4 * getattr(config, "vocab_size", 0) * chunk_rows(torch.device("cuda"), trains)
     free = _USABLE * memory - held - logits
     kept: float = activation_bytes(model, value_bytes)
@@ -91,10 +95,11 @@ def budgets_for(
     free -= 2 * folded / layers  # Those of the layer at hand, and their gradient.
     if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
         kept, folded = passing + 4 * layers * getattr(config, "hidden_size", 0), 0
+    generating = passing + 2 * cache_bytes(config, value_bytes)  # Samples copy the cache.
     return Budgets(
-        _rounded((free - folded) / kept, _MOST),
-        _rounded(free / passing, _MOST),
-        _rounded(free / (passing + 2 * cache_bytes(config, value_bytes)), _MOST_GENERATING),  # Samples copy the cache.
+        train=_rounded((free - to_train - folded) / kept, _MOST),
+        score=_rounded((free - to_evaluate) / passing, _MOST),
+        generate=_rounded((free - to_evaluate) / generating, _MOST_GENERATING),
     )
 
 
@@ -112,15 +117,6 @@ def _bytes_held(parameter: Tensor, half: bool, trains: bool) -> int:
     if trains and parameter.requires_grad:
         size += 12
     return parameter.numel() * size
-
-
-def _sharded_bytes(model: PreTrainedModel, value_bytes: int, trains: bool, shares: int, by_layer: bool) -> float:
-    """A rank's share, and what it gathers."""
-    parameters = list(model.parameters())
-    share = sum(p.numel() * (16 if trains and p.requires_grad else p.element_size()) for p in parameters) / shares
-    to_evaluate = count_gathered(model) if by_layer else sum(parameter.numel() for parameter in parameters)
-    to_train = 3 * count_gathered(model) if trains else 0  # FSDP's own buffer, and the gradients.
-    return share + value_bytes * max(to_evaluate, to_train)
 
 
 def _folded_bytes(model: Any) -> int:

@@ -54,6 +54,7 @@ def configure_process(accelerator: Accelerator, config: Config) -> None:
             f"{os.environ['WORLD_SIZE']} processes were started, but they did not join into one run. "
             "Launch with: accelerate launch --multi_gpu --num_processes N train.py"
         )
+    accelerator.sync_gradients = True  # A Trainer that failed in this process leaves it off, and no update is made.
     transformers.logging.disable_progress_bar()
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It misses a kernel that we never use.
     on_cpu = accelerator.device.type == "cpu"

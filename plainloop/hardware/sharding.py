@@ -207,7 +207,9 @@ def _allow_copies(model: nn.Module) -> None:
 def make_mesh(accelerator: Accelerator) -> dist.DeviceMesh:
     if not dist.is_initialized():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-    return dist.init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    mesh = dist.init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    vars(mesh).get("_pg_registry", {}).clear()  # Only tracing reads it, and it would keep the group past end_training.
+    return mesh
 
 
 def check_sharding(accelerator: Accelerator) -> None:

@@ -43,7 +43,8 @@ class Lockstep:
 
     def __init__(self, mesh: dist.DeviceMesh, device: torch.device, dtype: torch.dtype) -> None:
         self.mesh, self.device, self.dtype = mesh, device, dtype
-        self.requests = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # On the host, so no GPU waits.
+        # On the host, so that no GPU waits for it. A group that outlived end_training could abort the exit.
+        self.requests = weakref.ref(dist.new_group(backend="gloo", timeout=timedelta(days=1)))
         self.layers: list[weakref.ref[nn.Module]] = []
         self.is_last: list[bool] = []  # Of its model.
         self.widest = 0
@@ -111,7 +112,7 @@ class Lockstep:
         self.release()
         with torch._C.DisableTorchFunction(), torch.no_grad():  # The start-up checks would widen the buffers.
             everyones = torch.empty(self.mesh.size(), dtype=torch.long)
-            dist.all_gather_into_tensor(everyones, torch.tensor([wanted]), self.requests)
+            dist.all_gather_into_tensor(everyones, torch.tensor([wanted]), self.requests())
             numbers = set(everyones.tolist()) - {_NONE}
             if not numbers:
                 return None

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from plainloop.hardware import parallel
 from plainloop.startup import capacity
 
-SHARD = {"train__shard": True, "eval__shard": True}
+SHARD = {"train__shard": True}
 TEXTS = {"eval__metrics": ["token_accuracy", "rouge"], "eval__generate__max_new_tokens": 5}
 
 
@@ -220,7 +220,7 @@ def test_a_model_that_cannot_fit_is_refused_with_its_figures_before_it_loads(pro
     count = sum(p.numel() for p in plain.load(project.keys["model__name"])[0].parameters())
     message = project.refusal(before=partial(with_memory, 15 * count))
     assert f"take {16 * count / 1e9:.3g} GB" in message and "train.shard" in message and "model.lora" in message
-    assert "evaluation gathers" in project.refusal(processes=2, before=partial(with_memory, 9 * count), **SHARD)
-    project.run(processes=2, before=partial(with_memory, 9 * count), data__eval={}, **SHARD)
+    assert "and two layers" in project.refusal(processes=2, before=partial(with_memory, 9 * count), **SHARD)
+    project.run(processes=2, before=partial(with_memory, 13 * count), **SHARD)
     project.run("lora", before=partial(with_memory, 5 * count), model__lora={})
     project.run("shrunk", before=partial(with_memory, 15 * count), model__kwargs={"num_hidden_layers": 1})

@@ -65,10 +65,20 @@ def plain_average(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "registered"), [(1, False), (2, False), (2, True)])
-@pytest.mark.in_ci("2-False", "2-True")
-def test_the_average_in_the_docs(project, processes, registered):
-    project.keys |= plain.CONSTANT
+@pytest.mark.parametrize(
+    ("processes", "registered", "keys"),
+    [
+        (1, False, {}),
+        (2, False, {}),
+        (2, True, {}),
+        (2, False, {"train__shard": True}),
+        (3, False, {"eval__shard": True}),
+    ],
+    ids=["one", "two", "registered", "sharded", "by layer"],
+)
+@pytest.mark.in_ci("registered", "by layer")
+def test_the_average_in_the_docs(project, processes, registered, keys):
+    project.keys |= plain.CONSTANT | keys
     through_accelerate = (', "average": average}\n', "}\n    accelerator.register_for_checkpointing(average)\n")
     edit_loop(project, *edits_in_the_docs(0), *[through_accelerate] * registered)
     result, expected = resumed(project, processes), plain_average(project)

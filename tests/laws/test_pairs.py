@@ -109,6 +109,7 @@ def set_up(project, model_folder, case):
     project.module("own", OWN_CODE.format(module=task.__module__, name=task.__name__))
     keys |= {"train__max_steps": 3, "train__lr": 1e-3, "data__workers": 0, "precision": case["precision"]}
     keys |= {"train__shard": case["shard"], "train__gradient_checkpointing": case["checkpointing"]}
+    keys |= {"eval__shard": True} if case["shard"] and case["checkpointing"] else {}
     keys |= {"eval__every": 2, "checkpoint__every": 2, "model__lora": None}
     if case["adapter"]:
         keys["model__lora"] = {"r": 2, "merge": True}

@@ -5,6 +5,7 @@ import faults
 import plain
 import pytest
 import torch
+from accelerate import Accelerator
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -152,3 +153,11 @@ def test_a_context_that_model_kwargs_lengthen_is_used(project):
     answer = tokenizer("ran home<|im_end|>", add_special_tokens=False)["input_ids"]
     loss = model(torch.tensor([start + answer]), labels=torch.tensor([[-100] * len(start) + answer])).loss
     assert len(start) > 256 and line["loss"] == pytest.approx(loss.item() * len(answer), rel=1e-5)
+
+
+def as_a_failed_trainer_leaves_it():
+    Accelerator(cpu=True).sync_gradients = False
+
+
+def test_what_another_loop_left_in_accelerate_changes_nothing(project):
+    assert project.run(before=as_a_failed_trainer_leaves_it).losses() == project.run("fresh").losses()

@@ -33,7 +33,7 @@ def test_parts_run_at_small_sizes_and_each_peer_does_our_work(tmp_path, parts, s
     done, results = check(tmp_path, "--small", *["--stand-in"] * stand_in, "--parts", *parts)
     assert done.returncode == 0, done.stdout + done.stderr
     gaps = [(result["part"], result["loss_gap"]) for result in results if "loss_gap" in result]
-    assert {part for part, _ in gaps} == set(parts) - ({"shard"} if stand_in else set())
+    assert {part for part, _ in gaps} == set(parts) - ({"shard", "layers"} if stand_in else set())
     exact = [gap for part, gap in gaps if part != "qlora"]  # Its peer's weights are not rounded.
     assert max(exact) < (HALF_BOUND if stand_in else 1e-4)
     assert "aten::" in (tmp_path / "generate.log").read_text()
