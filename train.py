@@ -40,6 +40,7 @@ from plainloop.storage.checkpoints import Checkpoints
 from plainloop.storage.run_folder import Outcome, RunFolder, run_config
 from plainloop.tasks import Task, load_task
 from plainloop.training.failures import check_finite, explaining_failures
+from plainloop.training.joined import Joined
 from plainloop.training.memory_trial import fit_train_budget
 from plainloop.training.meter import Meter
 from plainloop.training.optimizer import learning_rate, make_optimizer, note_peak_rates, set_rates
@@ -92,7 +93,10 @@ def run_steps(
     config, model, total_steps = data.config, parallel.model, data.total_steps
     objective = Objective(model, task)
     budget = fit_train_budget(accelerator, task, objective, train_set, parallel, evaluator.budgets.train)
-    optimizer = make_optimizer(model, config.train)
+    if hasattr(task, "optimizers"):  # Such as Muon for some weights, and AdamW for the rest.
+        optimizer: Optimizer = Joined(task.optimizers(model), model)
+    else:
+        optimizer = make_optimizer(model, config.train)
     note_peak_rates(optimizer, model, task.peak_lr_of)
     synced_objective, optimizer = parallel.wrap(objective, optimizer)
 

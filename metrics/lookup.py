@@ -8,9 +8,10 @@ from plainloop.config import RunConfig
 from plainloop.errors import UserError, choices
 from plainloop.evaluation.catalog import load_metric
 from plainloop.evaluation.metric import Metric, ratio
+from plainloop.imports import require
 from plainloop.record import Record
 
-from . import labels, text, tokens
+from . import labels, text, thresholds, tokens
 from .normalizers import load_normalizer, squad
 from .samples import majority_vote, pass_at
 from .sums import weighted_sum, weights_of
@@ -28,6 +29,8 @@ _FIXED = {  # Those that no key of the config changes.
     "recall": labels.recall,
     "entity_f1": labels.entity_f1,
     "accuracy_norm": labels.accuracy_norm,
+    "auroc": thresholds.auroc,
+    "average_precision": thresholds.average_precision,
     "bleu": text.bleu,
     "chrf": text.chrf,
     "cut_off": text.cut_off,
@@ -40,6 +43,8 @@ def find_metrics(names: list[str], config: RunConfig) -> dict[str, Metric]:
     known = _FIXED | _configured(config)
     found: dict[str, Metric] = {}
     for name in names:
+        if name == "same_maths":
+            require("math_verify", "The metric same_maths")
         if name in known:
             found[name] = known[name]
         elif name == "rouge":
@@ -74,6 +79,7 @@ def _configured(config: RunConfig) -> dict[str, Metric]:
     exact_match = text.exact_match(normalize, pattern, which)
     return {
         "exact_match": exact_match,
+        "same_maths": text.same_maths(pattern, which),
         "token_f1": text.token_f1(squad if config.eval.normalizer in (None, "none") else normalize),
         "pass_at_1": pass_at(1, _judge_by(exact_match)),
         "majority_vote": majority_vote(text.extractor(normalize, pattern, which), _judge_by(exact_match)),

@@ -5,9 +5,10 @@ from itertools import islice
 from typing import Any
 
 from plainloop.config import RunConfig
+from plainloop.console import say
 from plainloop.errors import UserError, blame
 from plainloop.evaluation.counting import Outcome, count_or_fail, count_or_fail_together, count_what_is_there
-from plainloop.evaluation.metric import Metric
+from plainloop.evaluation.metric import Metric, Several
 from plainloop.record import Record
 from plainloop.training.rollouts import Rewarded
 
@@ -35,6 +36,7 @@ class Reward:
             self.metrics[key] = metric
         if not any(self.names.values()):
             raise UserError("task_options.reward needs a metric with a weight other than 0.")
+        self.may_miss_text = not all(metric.is_built_in for metric in self.metrics.values())
         self.total = weighted_sum(self.metrics, list(self.names.values()))
 
     @property
@@ -54,6 +56,7 @@ class Reward:
     def __call__(self, groups: list[list[Record]]) -> list[Rewarded]:
         """For each sample, in order. A part with no value for a whole group does not apply to its row."""
         records = [record for group in groups for record in group]
+        self._note_hidden_text(records)
         outcomes = {key: iter(self._outcomes(key, records)) for key in self.metrics}
         rewards = []
         for group in groups:
@@ -62,6 +65,15 @@ class Reward:
             for number, record in enumerate(group):
                 rewards.append(self._reward(record, {key: found[number] for key, found in applying.items()}))
         return rewards
+
+    def _note_hidden_text(self, records: list[Record]) -> None:
+        """Once, and only for a reward of the user's own."""
+        if self.may_miss_text and any(r.raw.strip() != r.prediction.strip() and not r.messages for r in records):
+            self.may_miss_text = False
+            say(
+                "Note: record.prediction is a sample's answer alone. A reward that judges its form should read "
+                "record.raw, which has the special tokens and record.thought too."
+            )
 
     def _outcomes(self, key: str, records: list[Record]) -> list[Outcome]:
         metric = self.metrics[key]
@@ -77,6 +89,10 @@ class Reward:
             if outcome is None:
                 cause = "The row has no answer." if record.reference is None else "Return 0 for a wrong text."
                 return None, {}, f"The reward '{key}' gave no value on {_sample(record)}. {cause}"
+            if isinstance(outcome, Several):
+                raise UserError(
+                    f"The reward '{key}' gave a dict, and must give one number. List several rewards instead."
+                )
             counts[key], scores[key] = outcome, float(self.metrics[key].score(outcome))
             if not math.isfinite(scores[key]):
                 return None, {}, f"The reward '{key}' is {scores[key]} on {_sample(record)}. Give a number."

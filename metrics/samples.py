@@ -7,9 +7,14 @@ from math import comb
 from plainloop.evaluation.metric import SHARE, Counts, Metric, ratio
 from plainloop.record import Record
 
+from .text import answer_of
+
 
 def _each(record: Record) -> list[Record]:
-    return [record.with_prediction(text) for text in record.samples or [record.prediction]]
+    if not record.samples:
+        return [record]
+    parts = record.sample_parts or [{} for _ in record.samples]
+    return [record.with_prediction(text, **own) for text, own in zip(record.samples, parts, strict=True)]
 
 
 def pass_at(k: int, is_right: Callable[[Record], float]) -> Metric:
@@ -28,7 +33,7 @@ def majority_vote(answer_in: Callable[[str], str | None], is_right: Callable[[Re
     """A sample with no answer in it has no vote. Equally common answers share the point."""
 
     def count(record: Record) -> Counts:
-        voters = [(answer, sample) for sample in _each(record) if (answer := answer_in(sample.prediction))]
+        voters = [(answer, sample) for sample in _each(record) if (answer := answer_of(sample, answer_in))]
         votes = Counter(answer for answer, _ in voters)
         winners = {answer: sample for answer, sample in reversed(voters) if votes[answer] == max(votes.values())}
         return {"sum": sum(bool(is_right(sample)) for sample in winners.values()) / max(len(winners), 1), "n": 1}

@@ -9,12 +9,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import jiwer
+import regex
 from sacrebleu.metrics import BLEU, CHRF
 
 from plainloop.evaluation.metric import SHARE, Counts, Metric, ratio
 from plainloop.record import Record
 from plainloop.text import CALL_MARK, matches
 
+from .maths import are_equal
 from .normalizers import space_out, words
 
 Normalizer = Callable[[str], str]
@@ -55,25 +57,47 @@ def extractor(normalize: Normalizer, pattern: str | None, which: str = "first") 
     return answer_in
 
 
+def answer_of(record: Record, answer_in: Callable[[str], str | None]) -> str | None:
+    """A pattern may name tags that the prediction has lost. It sees those, but never what stands in a thought."""
+    if (answer := answer_in(record.prediction)) is not None or not record.raw:
+        return answer
+    thought = record.thought or ""
+    return answer_in(record.raw.replace(thought, " " if thought else "", 1)) if thought in record.raw else None
+
+
+def same_maths(pattern: str | None, which: str) -> Metric:
+    answer_in = extractor(str, pattern, which)
+
+    def count(record: Record) -> Counts:
+        wanted, given = answer_in(record.reference) or record.reference, answer_of(record, answer_in)
+        return {"sum": int(are_equal(wanted, given or "")), "n": 1}
+
+    return _best_match(count)
+
+
 def exact_match(normalize: Normalizer, pattern: str | None, which: str = "first") -> Metric:
     answer_in, whole = extractor(normalize, pattern, which), extractor(normalize, None)
 
     def count(record: Record) -> Counts:
         if (wanted := answer_in(record.reference)) is None:  # The file holds the bare answer.
             wanted = whole(record.reference)
-        return {"sum": int(answer_in(record.prediction) == wanted), "n": 1}
+        return {"sum": int(answer_of(record, answer_in) == wanted), "n": 1}
 
     return _best_match(count)
 
 
 def token_f1(normalize: Normalizer) -> Metric:
-    """SQuAD's: the F1 of the words in common."""
+    """SQuAD's: the F1 of the words in common. In a script without spaces, a character is a word."""
 
     def count(record: Record) -> Counts:
-        given, wanted = (Counter(normalize(text).split()) for text in (record.prediction, record.reference))
+        given, wanted = (Counter(_split(normalize(text))) for text in (record.prediction, record.reference))
         return {"sum": 2 * (given & wanted).total() / (given + wanted).total() if given or wanted else 1, "n": 1}
 
     return _best_match(count)
+
+
+def _split(text: str) -> list[str]:
+    return text.split() if space_out(text) == text else space_out(regex.sub(r"\p{P}", " ", text)).split()
 
 
 @cache

@@ -26,6 +26,8 @@ class Example:
     answer_tokens: int = 0  # Of its longest answer, for a task that generates.
     chat: dict[str, Any] | None = None  # For an episode: the prompt's `messages`, and the `tools`' schemas.
     call_prompts: list[list[int]] = field(default_factory=list)  # Those of the row's earlier turns that call a tool.
+    has_no_loss: bool = False  # Its answer gives no targets, and is only compared with the prediction.
+    started: str = ""  # The start of the answer, if the prompt ends in that.
     # The loader and the loops fill in the rest.
     index: int = 0
     where: str = ""
@@ -59,6 +61,7 @@ class Sample(Example):
     prompt_index: int = 0  # Which of the step's prompts it answers. `sample` is its number among that one's samples.
     ids: list[int] = field(default_factory=list)  # Through the stop token.
     text: str = ""
+    raw: str = ""  # The text with its thought and its special tokens.
     thought: str | None = None
     cut_off: bool = False
     temperature: float = 1.0  # It is scored at the one that it was drawn at.

@@ -171,8 +171,8 @@ class Train:
     """Peak learning rate of AdamW."""
     warmup: float = limited(0.03, at_least=0)
     """Warm-up: a share of all steps if below 1, else a number of steps."""
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the learning rate decays after the warm-up."""
+    schedule: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    """How the learning rate decays after the warm-up. wsd holds it, and decays over the last fifth of those steps."""
     weight_decay: float = limited(0.0, at_least=0)
     """Weight decay, never applied to biases and norms."""
     max_grad_norm: float = limited(1.0, at_least=0)
@@ -254,6 +254,8 @@ class Eval:
     """Most calls at a time, on each process, of tools and of your own metrics and rewards that wait."""
     shard: bool | Literal["auto"] = "auto"
     """Evaluate on sharded weights, a layer at a time; true shards training too. auto: if whole ones do not fit."""
+    threshold: float | dict[str, float] | None = limited(None, at_least=0, at_most=1)
+    """A class is predicted from this probability on. Of two classes, it is the second's; or write {CLASS: 0.3}."""
 
     @property
     def plays_episodes(self) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 # In a group whose rows all have one label, these look like that class's score, and are not. So they are never shown.
-OVER_CLASSES = ("f1", "precision", "recall")
+OVER_CLASSES = ("f1", "precision", "recall", "auroc", "average_precision")
 
 
 def is_unnamed(label: str) -> bool:

@@ -171,3 +171,4 @@ class Generated:
     stop: list[int] = field(default_factory=list)  # The stop token, if one ended it.
     messages: list[dict[str, Any]] | None = None  # Of an episode, whose last turn this is.
     episode: dict[str, int] | None = None  # Its turns, calls and failures.
+    raw: str | None = None  # The text with its thought and its special tokens.

@@ -33,6 +33,23 @@ def transcript(messages: list[dict[str, Any]]) -> list[str]:
 
 
 def matches(pattern: str, text: str) -> list[str]:
-    """Of each match, its last group."""
-    found = [match[match.lastindex or 0] for match in re.finditer(pattern, text)]
+    """Of each match, its last group. One that stands between braces reaches to the brace that closes the first."""
+    found = [_last_group(match) for match in re.finditer(pattern, text)]
     return found[:1] + list(filter(None, found[1:]))  # A pattern such as (.*) also matches the nothing at the end.
+
+
+def _last_group(match: re.Match[str]) -> str:
+    start, end = match.span(match.lastindex or 0)
+    text = match.string
+    is_in_braces = match.start() < start and end < match.end() and (text[start - 1], text[end]) == ("{", "}")
+    return (is_in_braces and inside_braces(text, start)) or text[start:end]
+
+
+def inside_braces(text: str, start: int) -> str | None:
+    """What stands from `start`, just after a {, up to its }. None if it has none."""
+    depth = 1
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[start : brace.start()]
+    return None

@@ -39,7 +39,8 @@ class Preference(CausalLM):
             raise UserError("'chosen' and 'rejected' must each be one answer of the assistant.")
         [chosen], [rejected] = answers
         pair = self.together([chosen, rejected])
-        pair.targets = int(chosen.targets > 0 and rejected.targets > 0)  # One term of the loss, if neither was cut off.
+        became_equal = pair.too_long and chosen.inputs == rejected.inputs
+        pair.targets = int(chosen.targets > 0 and rejected.targets > 0 and not became_equal)  # One term of the loss.
         return [pair]
 
     def prepare(self, model: PreTrainedModel) -> None:

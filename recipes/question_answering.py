@@ -14,7 +14,7 @@ from plainloop.batch import Batch, Example, pad_encodings
 from plainloop.config import RunConfig, limited, with_defaults
 from plainloop.data.fields import Fields
 from plainloop.data.rows import RowSource
-from plainloop.data.spans import has_no_answer, read_spans
+from plainloop.data.spans import has_no_answer, read_answers
 from plainloop.errors import UserError
 from plainloop.runners.classifier import ClassifierRunner
 from plainloop.scores import Scores
@@ -46,34 +46,47 @@ class QuestionAnswering(Task):
     def encode(self, fields: Fields) -> list[Example]:
         question, context = fields.text("question").strip(), fields.text("context")
         labelled = fields.has_target("answers")
-        spans = read_spans(fields) if labelled else []
-        if labelled and not spans and not self.options.may_abstain:
+        answers, place = read_answers(fields) if labelled else ([], None)
+        if labelled and not answers and not self.options.may_abstain:
             raise UserError("the question has no answer. To allow that, set task_options.may_abstain: true.")
         room = self.max_length - len(self.tokenizer(question, "a", verbose=False)["input_ids"]) + 1
         if room < 8 or not context.strip():
             raise UserError(f"the context is empty, or the question leaves it no room in {self.max_length} tokens.")
-        how = {
-            "truncation": "only_second",
-            "max_length": self.max_length,
-            "stride": min(self.options.overlap, room // 2),
-        }
-        windows = self.tokenizer(question, context, return_overflowing_tokens=True, return_offsets_mapping=True, **how)
+        windows = self.windows(question, context, place, min(self.options.overlap, room // 2))
 
-        examples = []
-        for number, offsets in enumerate(windows["offset_mapping"]):
-            inside = [position for position, part in enumerate(windows.sequence_ids(number)) if part == 1]
-            span = [0, 0]  # The first token stands for no answer.
-            if spans and offsets[inside[0]][0] <= spans[0][0] and spans[0][1] <= offsets[inside[-1]][1]:
-                touched = [p for p in inside if offsets[p][1] > spans[0][0] and offsets[p][0] < spans[0][1]]
-                span = [touched[0], touched[-1]] if touched else span
-            inputs = {name: windows[name][number] for name in ("input_ids", "token_type_ids") if name in windows}
-            inputs |= {"span": span, "first": inside[0], "offsets": [offsets[position] for position in inside]}
-            examples.append(Example(inputs, len(offsets), int(labelled), labelled=labelled))
-        if not fields.training:
-            answers = [context[start:end] for start, end in spans] or [""] * labelled
-            examples[-1].reference, examples[-1].references = next(iter(answers), None), answers or None
+        size = len(self.tokenizer.tokenize(context[slice(*place)])) if place else 0
+        if size > self.options.max_answer_tokens:
+            fields.note("the answer is longer than task_options.max_answer_tokens, so it can never be predicted whole")
+        is_missed = place is not None and not any(window["span"][1] for window in windows)
+        if is_missed and fields.training:  # With so much overlap, some window holds it.
+            closer = self.windows(question, context, place, min(size, room - 1)) if size <= room else []
+            holding = [window for window in closer if window["span"][1]]
+            windows, is_missed = windows + holding[:1], not holding
+        if is_missed:
+            fields.note("no window holds the whole answer. Raise task_options.overlap or model.max_length")
+
+        has_loss = labelled and not is_missed and (place is not None or not answers)
+        examples = [Example(own, len(own["input_ids"]), int(has_loss), labelled=labelled) for own in windows]
+        if labelled and not fields.training:
+            last = examples[-1]
+            last.references, last.has_no_loss = answers or [""], not has_loss
+            last.reference = last.references[0]
         examples[-1].inputs["context"] = context
         return examples
+
+    def windows(self, question: str, context: str, place: tuple[int, int] | None, overlap: int) -> list[dict[str, Any]]:
+        how = {"truncation": "only_second", "max_length": self.max_length, "stride": overlap}
+        encoded = self.tokenizer(question, context, return_overflowing_tokens=True, return_offsets_mapping=True, **how)
+        windows = []
+        for number, offsets in enumerate(encoded["offset_mapping"]):
+            inside = [position for position, part in enumerate(encoded.sequence_ids(number)) if part == 1]
+            span = [0, 0]  # The first token stands for no answer.
+            if place and offsets[inside[0]][0] <= place[0] and place[1] <= offsets[inside[-1]][1]:
+                touched = [p for p in inside if offsets[p][1] > place[0] and offsets[p][0] < place[1]]
+                span = [touched[0], touched[-1]] if touched else span
+            inputs = {name: encoded[name][number] for name in ("input_ids", "token_type_ids") if name in encoded}
+            windows.append(inputs | {"span": span, "first": inside[0], "offsets": [offsets[p] for p in inside]})
+        return windows
 
     def show(self, example: Example) -> str:
         ids, (start, end) = example.inputs["input_ids"], example.inputs["span"]

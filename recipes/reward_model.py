@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from metrics import Record, without_text
 from plainloop.batch import Batch, Example, pad_encodings
-from plainloop.data.conversations import PLAIN, Message, read_conversation, read_tools
+from plainloop.data.conversations import PLAIN, Message, read_conversation, read_tools, with_whole_answers
 from plainloop.data.fields import Fields
 from plainloop.data.pairs import PAIR_ROLES, read_pair
 from plainloop.errors import UserError
@@ -39,12 +39,16 @@ class RewardModel(Task):
         texts = [{name: ids[: self.max_length] for name, ids in text.items()} for text in texts]
         length = len(texts) * max(len(text["input_ids"]) for text in texts)
         is_pair = len(texts) == 2
-        return [Example({"texts": texts}, length, int(is_pair), labelled=is_pair, too_long=too_long)]
+        became_equal = too_long and texts[0] == texts[-1] and not fields.predicts
+        return [
+            Example({"texts": texts}, length, int(is_pair and not became_equal), labelled=is_pair, too_long=too_long)
+        ]
 
     def tokenize(self, messages: list[Message], tools: Any) -> dict[str, list[int]]:
         """In the chat template; or without one, as a pair of texts."""
         if not messages or messages[-1]["role"] != "assistant":
             raise UserError("there is no answer to judge. Give the row `completion`, or `chosen` and `rejected`.")
+        messages = with_whole_answers(messages)
         if self.tokenizer.chat_template and PLAIN not in messages[0]:
             options = self.config.model.chat_template_kwargs
             encoded = self.tokenizer.apply_chat_template(messages, tools, return_dict=True, **options)

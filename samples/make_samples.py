@@ -139,17 +139,6 @@ def inbox(split: str, rows: list[dict[str, Any]]) -> None:
     write(f"inbox/{split}.jsonl", questions)
 
 
-def sums() -> None:
-    """No pair of numbers is on both sides."""
-    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100)], 340)
-    rows = [
-        {"prompt": f"What is {a} + {b}?", "completion": str(a + b), "carries": "yes" if a % 10 + b % 10 > 9 else "no"}
-        for a, b in pairs
-    ]
-    write("sums/train.jsonl", rows[:240])
-    write("sums/eval.jsonl", rows[240:])
-
-
 def products() -> None:
     """The worked chats have one wording. The questions have four, and one of those holds a number that is no factor."""
     wordings = {
@@ -178,8 +167,17 @@ def products() -> None:
     write("tools/eval.jsonl", questions[240:])
 
 
+def after_examples(row: dict[str, Any]) -> dict[str, Any]:
+    """Earlier turns show the form of an answer, so a model gives short ones from the start."""
+    shown = {"Refund me.": "billing", "No parcel yet.": "shipping", "It leaks.": "repairs"}
+    turns = [turn for pair in shown.items() for turn in zip(("user", "assistant"), pair, strict=True)]
+    turns = [("system", "Name the team: billing, shipping or repairs."), *turns, ("user", row["prompt"])]
+    turns = [(role, f"{text} Team?" if role == "user" else text) for role, text in turns]
+    prompt = [{"role": role, "content": text} for role, text in turns]
+    return {"prompt": prompt, "completion": row["team"], "team": row["team"]}
+
+
 def main() -> None:
-    sums()
     products()
     shapes("train", 24)
     shapes("eval", 12)
@@ -190,6 +188,7 @@ def main() -> None:
         write(f"tagged/{split}.jsonl", tagged)
         for_recipes(split, rows)
         inbox(split, rows)
+        write(f"teams/{split}.jsonl", [after_examples(row) for row in rows])
         teams = sorted(WORDINGS)
         quiz = [
             {"prompt": f"Ticket: {r['prompt']}\nTeam:", "choices": teams, "label": teams.index(r["team"])} for r in rows

@@ -31,11 +31,13 @@ CASES = {
     "distill": ("distill", "gpt2", {}),
     "dpo": ("dpo", "llama", {}),
     "freeze": ("freeze", "llama", {"task_options": {"frozen": ["*.layers.0.*"], "rates": {"*.norm.*": 1e-3}}}),
-    "grpo": ("grpo", "llama", {"task_options": GRPO, "eval__answer_pattern": None}),
+    "grpo": ("grpo", "llama", {"task_options": GRPO, "model__max_length": 400}),
     "tools": ("tools", "llama", {"model__max_length": 400}),
     "tools_grpo": ("tools_grpo", "llama", TOOLS | {"task_options": GRPO | {"refill": True}}),
     "on_policy_distill": ("on_policy_distill", "gpt2", {"task_options__max_new_tokens": 4}),
     "embedding": ("embedding", "bert", {}),
+    "reranker": ("reranker", "bert", {}),
+    "muon": ("muon", "llama", {}),
     "reward_model": ("reward_model", "llama", {}),
     "masked_lm": ("masked_lm", "distilbert", {}),
     "question_answering": ("question_answering", "distilbert", {"model__max_length": 128}),
@@ -67,7 +69,9 @@ def use_case(project, model_folder, case):
     project.keys = {"config": str(ROOT / f"configs/{config}.yaml"), "threads": 1, "report": False} | plain.CONSTANT
     project.keys |= {"train__batch_size": 3, "train__lr": 1e-4, "eval__generate__max_new_tokens": 3, "eval__every": 99}
     project.keys |= {"model__max_length": 256, "data__workers": None if case == "causal_lm" else 0} | keys
-    project.keys |= {"model__name": model_folder(kind, **ROOMY if "tools" in case else {})} if kind else {}
+    project.keys |= (
+        {"model__name": model_folder(kind, **ROOMY if "tools" in case or case == "grpo" else {})} if kind else {}
+    )
     if case == "reward_model":
         use_calmer_model(project, model_folder)
     project.keys |= {"task_options__teacher": model_folder("llama")} if "distill" in case else {}

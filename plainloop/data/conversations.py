@@ -22,6 +22,7 @@ ROLES = {role: role for role in ("system", "developer", "user", "assistant", "to
     "tool_response": "tool",
 }
 PLAIN = "_plain"  # A first message with this key is text to go on from, with no chat template.
+STARTED = "_started"  # A message with this key is followed by an answer that begins with its value.
 _LISTED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _PAIR = (
     "the row is a preference pair, with no one answer. To learn from pairs, see configs/dpo.yaml. To train on the "
@@ -60,15 +61,40 @@ def read_conversation(fields: Fields, needs_answer: bool = True) -> list[Message
         messages = [message | {"weight": 0} for message in asked]
         answer = "output" if shape == "instruction" and not fields.has("completion") else "completion"
         messages = _history(fields) + messages
+        turns = []
         if (fields.has(answer) or (needs_answer and not is_pair)) and fields.has_target(answer):
             turns = read_turns(fields, answer, "assistant")
-            asked = [message | {"weight": 0} for message in turns[: len(messages)]]
-            messages += turns[len(messages) :] if asked == messages else turns  # It may hold the whole conversation.
+        if [message | {"weight": 0} for message in turns[: len(messages)]] == messages:  # It is the whole conversation.
+            messages += turns[len(messages) :]
+        else:
+            messages = before_answers(messages, turns[:1]) + turns
     if is_pair and messages[-1]["role"] != "assistant" and not fields.predicts:
         raise UserError(_PAIR)
     if any(message.get("weight", 1) not in (0, 1) for message in messages):
         fields.note("a message's weight is neither 0 nor 1, and counts as 1")
     return with_system(fields, messages)
+
+
+def before_answers(prompt: list[Message], answers: list[Message]) -> list[Message]:
+    """If a prompt's last turn is the assistant's, that is the start of the answer; or a copy of one, and left out."""
+    *earlier, last = prompt
+    if not earlier or last["role"] != "assistant" or last.get("tool_calls") or earlier[-1]["role"] == "assistant":
+        return prompt
+    if any(answer["role"] != "assistant" for answer in answers):
+        return prompt
+    if not last["content"] or last["content"].strip() in [answer["content"].strip() for answer in answers]:
+        return earlier
+    return [*earlier[:-1], earlier[-1] | {STARTED: last["content"]}]
+
+
+def with_whole_answers(messages: list[Message]) -> list[Message]:
+    """Each answer that was started in its prompt gets that start."""
+    whole, start = [], ""
+    for message in messages:
+        own = {key: value for key, value in message.items() if key != STARTED}
+        whole.append(own | {"content": start + own["content"]} if start else own)
+        start = message.get(STARTED, "")
+    return whole
 
 
 def _with_answer(fields: Fields, messages: list[Message]) -> list[Message]:

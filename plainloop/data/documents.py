@@ -1,10 +1,24 @@
 """`documents: true`: each file of a folder tree is one row, with its `text` and its name as `file`."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from plainloop.data.rows import MAX_ROW_CHARACTERS, TOO_BIG, Row, make_row
 from plainloop.errors import first_few
+
+
+def files_under(root: Path) -> list[Path]:
+    """Sorted. Links to folders are followed, unless they lead back up."""
+
+    def walk(folder: Path, above: list[Path]) -> Iterator[Path]:
+        for path in folder.iterdir():
+            if path.is_dir() and not any(own.is_relative_to(path.resolve()) for own in above):
+                yield from walk(path, [*above, path.resolve()]) if os.access(path, os.R_OK) else ()
+            elif path.is_file():
+                yield path
+
+    return sorted(walk(root, [root.resolve()]))
 
 
 def sort_documents(files: list[Path], root: Path, encoding: str) -> tuple[list[Path], list[str]]:

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from plainloop.batch import Example, sequences_of
+from plainloop.batch import Example
 from plainloop.console import lost_rows
 from plainloop.data.choices import read_references
 from plainloop.data.conversations import ends_in_a_question
-from plainloop.data.encoder import Encoder
+from plainloop.data.encoder import Encoder, known_columns
 from plainloop.data.fields import EMPTY_PROMPT, HAS_A_ZERO, IS_ONE_PAST_THE_END, Fields, check_group_count, group_of
+from plainloop.data.inputs import input_of
 from plainloop.data.parallel import in_parallel
 from plainloop.data.rows import Row, RowSource
 from plainloop.data.unused import note_unused
 from plainloop.errors import UserError
-from plainloop.hashes import digest
 
 MAX_PROBLEMS = 8  # Bad rows listed together.
 LOOK_AHEAD = 10_000  # Rows read after the first bad one in search of more.
@@ -57,7 +57,7 @@ class _Outcome:
     """What became of one row. It depends on no other, so any process can make it."""
 
     examples: list[Any] = field(default_factory=list)
-    content: int = 0  # A hash of the model inputs, which finds evaluation rows in the training data.
+    content: int = 0  # A hash of the row's input, which finds evaluation rows in the training data.
     counts: tuple[int, int, int, bool] = (0, 0, 0, False)  # Tokens, targets, prompts, and whether it is unlabelled.
     groups: list[dict[str, str | None]] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
@@ -77,7 +77,7 @@ def encode_rows(
     summary: Summary,
     store: Callable[[list[Example]], Any] | None = None,
 ) -> Iterator[tuple[Any, int]]:
-    """Each example, with a hash of its row's model inputs.
+    """Each example, with a hash of its row's input.
 
     With `store`, rows are encoded on every core, and each row's examples are replaced by what it makes of them.
     """
@@ -130,14 +130,6 @@ def encode_row(task: Encoder, row: Row) -> tuple[list[Example], str | None]:
     return examples, row.problem or (None if examples else "the row has nothing to predict from.")
 
 
-def _as_trained(example: Example) -> dict[str, Any]:
-    """Its inputs as training would have them: of a question's choices, the right one alone."""
-    question = example.inputs.get("question") if "others" in example.inputs else None
-    if not question or question["right"] is None:
-        return example.inputs
-    return {name: sequences_of(example)[question["right"]][name] for name in ("input_ids", "spans")}
-
-
 def _encode_row(task: Encoder, training: bool, store: Callable[[list[Example]], Any] | None, row: Row) -> _Outcome:
     outcome = _Outcome(problem=row.problem)
     try:
@@ -145,7 +137,8 @@ def _encode_row(task: Encoder, training: bool, store: Callable[[list[Example]], 
     except UserError as error:
         return _Outcome(problem=str(error), signs=outcome.signs)
     outcome.examples, outcome.notes = store(examples) if store else examples, row.notes
-    outcome.content = int(digest(list(map(_as_trained, examples))), 16) >> 1  # Fits a signed 64-bit column.
+    asked = input_of(row, known_columns(task.roles, task.config), task.config.data.columns)
+    outcome.content = int(asked, 16) >> 1  # Fits a signed 64-bit column.
     outcome.is_question = any("question" in example.inputs and "others" in example.inputs for example in examples)
     outcome.longest_answer = max((example.answer_tokens for example in examples), default=0)
     outcome.groups = [example.group for example in examples if example.group]
@@ -177,7 +170,7 @@ def _examples_of(task: Encoder, row: Row, training: bool, outcome: _Outcome) -> 
         lost.append("truncated" if config.data.too_long == "truncate" else "dropped")
         if config.data.too_long != "truncate":
             return []
-    is_asked = not fields.is_only_trained and any(example.chat or not example.labelled for example in examples)
+    is_asked = not fields.is_only_trained and any(e.chat or e.has_no_loss or not e.labelled for e in examples)
     if not is_asked and not any(example.targets for example in examples):
         lost.append("no_target")
         return []

@@ -79,8 +79,22 @@ def _parsed(text: str) -> Any:
         text = "" if "..." in items else f"[{', '.join(items)}]"  # A long one is cut short.
     text = re.sub(r"\}\r?\n *\{", "}, {", text)  # Nor has an array of objects.
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return make_row("", {"": ast.literal_eval(text)}).data.get("")
+        plain = _WithoutNumPy().visit(ast.parse(text, mode="eval"))
+        return make_row("", {"": ast.literal_eval(plain)}).data.get("")
     return None
+
+
+class _WithoutNumPy(ast.NodeTransformer):
+    """array([30], dtype=int32) is the list, and np.int64(30) the number."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_numpy = re.fullmatch(r"array|np\.\w+", ast.unparse(node.func))
+        return self.visit(node.args[0]) if is_numpy and node.args else node
+
+    def visit_Constant(self, node: ast.Constant) -> Any:
+        if node.value is ...:
+            raise ValueError("A long array is cut short.")
+        return node
 
 
 def in_cell(text: str) -> Any:

@@ -3,7 +3,7 @@
 import re
 from os.path import commonprefix
 
-from plainloop.data.conversations import PLAIN, Message, read_instruction, read_turns, with_system
+from plainloop.data.conversations import PLAIN, Message, before_answers, read_instruction, read_turns, with_system
 from plainloop.data.fields import Fields
 from plainloop.errors import UserError
 
@@ -19,7 +19,7 @@ def read_pair(fields: Fields, has_template: bool = True) -> list[list[Message]]:
     if pair[0][0]["role"] == "assistant" and are_texts and not any(map(fields.has, _ASKING)):
         pair = _from_transcripts(fields, has_template)
     elif pair[0][0]["role"] == "assistant":
-        prompt = _read_prompt(fields, answers=[own[0]["content"] for own in pair])
+        prompt = _read_prompt(fields, answers=[own[0] for own in pair])
         pair = [prompt + answer for answer in pair]
     if any(messages[-1]["role"] != "assistant" for messages in pair):
         raise UserError("'chosen' and 'rejected' must each end with an answer of the assistant.")
@@ -32,31 +32,22 @@ def read_pair(fields: Fields, has_template: bool = True) -> list[list[Message]]:
     return [with_system(fields, [m | {"weight": 0} for m in own[:shared]] + own[shared:]) for own in pair]
 
 
-def _read_prompt(fields: Fields, answers: list[str]) -> list[Message]:
+def _read_prompt(fields: Fields, answers: list[Message]) -> list[Message]:
     """A role that the user has named wins; then one that has a value."""
     present = [role for role in _ASKING if fields.has(role)] or ["prompt"]
     role, *others = sorted(present, key=lambda role: (role not in fields.columns, fields.get(role) is None))
     if role == "instruction":
         return read_instruction(fields)
-    prompt = _without_answer(fields, read_turns(fields, role, "user" if role == "prompt" else None), answers)
+    prompt = before_answers(read_turns(fields, role, "user" if role == "prompt" else None), answers)
     chat = next((other for other in others if other in ("messages", "conversations") and fields.get(other)), None)
     if role == "prompt" and chat and role not in fields.columns:
-        whole = _without_answer(fields, read_turns(fields, chat, None), answers)
+        whole = before_answers(read_turns(fields, chat, None), answers)
         if whole[-len(prompt) :] == prompt:  # `prompt` only repeats its last question.
             return whole
         fields.note(f"'{chat}' is not used, as the row has a prompt too. Name the one that you want in `columns`")
     if role == "prompt" and fields.get("input") is not None and "input" in fields.columns:
         prompt[-1]["content"] += "\n\n" + fields.text("input")
     return prompt
-
-
-def _without_answer(fields: Fields, messages: list[Message], answers: list[str]) -> list[Message]:
-    if messages[-1]["role"] != "assistant" or len(messages) == 1:
-        return messages
-    if messages[-1]["content"].strip() in map(str.strip, answers):
-        return messages[:-1]
-    fields.note("the prompt ends with an answer, and 'chosen' and 'rejected' follow it as a second one")
-    return messages
 
 
 def _from_transcripts(fields: Fields, has_template: bool) -> list[list[Message]]:

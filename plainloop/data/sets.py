@@ -31,7 +31,8 @@ class StoredSet:
         self.lengths: np.ndarray = self.table.data["length"].to_numpy()
 
     def contents(self) -> np.ndarray:
-        return self.table.data["content"].to_numpy()
+        """A hash of each row's input."""
+        return self.table.data["content"].to_numpy()[self.table.data["piece"].to_numpy() == 0]
 
     def take(self, positions: list[int]) -> list[Example]:
         taken = self.table[positions]
@@ -67,7 +68,7 @@ class StreamedSet:
         preview = list(islice(encode_rows(task, source, training, self.summary), STREAM_PREVIEW))
         self.preview = [example for example, _ in preview]
         self.lengths = np.array([example.length for example in self.preview])
-        self._contents = np.array([content for _, content in preview])
+        self._contents = np.array(list({example.index: content for example, content in preview}.values()))
 
     def contents(self) -> np.ndarray:
         return self._contents

@@ -12,16 +12,18 @@ from pathlib import Path
 from plainloop.config import Config, RunConfig, Source
 from plainloop.console import say
 from plainloop.data.arrow import open_dataset, read_dataset
-from plainloop.data.documents import read_documents, sort_documents, unread
+from plainloop.data.documents import files_under, read_documents, sort_documents, unread
 from plainloop.data.fields import kind_of_file
 from plainloop.data.files import FORMATS, file_format, read_file
+from plainloop.data.inputs import input_of
 from plainloop.data.mapped import map_once, repeats
 from plainloop.data.mixes import short_names
-from plainloop.data.picture_folders import find_pictures, holds_splits, read_pictures
+from plainloop.data.picture_folders import find_pictures, read_pictures, split_among
 from plainloop.data.python_rows import open_python_rows
 from plainloop.data.rows import Row, RowSource
 from plainloop.data.shape import load_map, shape_each
-from plainloop.data.split import split_sources
+from plainloop.data.split import Sides, split_sources
+from plainloop.data.squad import questions_in
 from plainloop.errors import UserError, brief
 from plainloop.hashes import digest, hash_file
 
@@ -46,7 +48,7 @@ def open_sources(config: RunConfig, known_columns: list[str]) -> tuple[RowSource
     if data.eval_fraction:
         if not parts or "heldout" in sets:
             raise UserError("data.eval_fraction needs data.train, and no other evaluation set named 'heldout'.")
-        parts, sets["heldout"] = _hold_out(parts, config)
+        parts, sets["heldout"] = _hold_out(parts, config, known_columns)
     if not parts and not sets:
         raise UserError("There is no data. Set data.train, data.eval or both.")
     for name in sets:
@@ -58,21 +60,25 @@ def open_sources(config: RunConfig, known_columns: list[str]) -> tuple[RowSource
     return parts[0] if is_one_source else mix(parts), sets
 
 
-def _hold_out(parts: list[RowSource], config: RunConfig) -> tuple[list[RowSource], RowSource]:
+def _hold_out(parts: list[RowSource], config: RunConfig, known_columns: list[str]) -> tuple[list[RowSource], RowSource]:
     fraction, seed = config.data.eval_fraction, config.data.split_seed or 0
-    sides = split_sources(parts, fraction, seed)
+    sides = split_sources(parts, fraction, seed, lambda row: input_of(row, known_columns, config.data.columns))
     stored = config.earlier_run.get("data", {}).get("data.eval.heldout")
-    if len(parts) > 1 and stored:  # Some stored runs split each source by itself.
-        apart = [split_sources([part], fraction, seed)[0] for part in parts]
-        then, now = (mix([held for _, held in split]).fingerprint for split in (apart, sides))
-        if stored == then != now:
-            say("Note: this run keeps the split that it began with, in which copies of a row lie on both sides.")
-            sides = apart
-    held = sides[0][1] if len(sides) == 1 else replace(mix([held for _, held in sides]), parts=[])
+    if stored and stored != _held_out(sides).fingerprint:  # Some stored runs split by whole rows, or source by source.
+        by_rows = split_sources(parts, fraction, seed, None)
+        apart = [split_sources([part], fraction, seed, None)[0] for part in parts]
+        if earlier := next((split for split in (by_rows, apart) if _held_out(split).fingerprint == stored), None):
+            say("Note: this run keeps the split that it began with, in which an input may lie on both sides.")
+            sides = earlier
+    held = _held_out(sides)
     if sides[0][0].if_empty:
         message = f"data.eval_fraction: {fraction} holds out no row of {held.label}. Raise it, or use data.eval."
         held = replace(held, if_empty=message)
     return [train for train, _ in sides], held
+
+
+def _held_out(sides: list[Sides]) -> RowSource:
+    return sides[0][1] if len(sides) == 1 else replace(mix([held for _, held in sides]), parts=[])
 
 
 def _check_map(source: RowSource) -> None:
@@ -126,7 +132,7 @@ def _from_files(source: Source, path: Path, config: RunConfig, known_columns: li
             folder = str(file.absolute().parent)
             for row in read_file(file, encoding, known_columns, source.header, source.name, config.predicts):
                 row.folder = folder
-                yield row
+                yield from [row] if source.map else questions_in(row)
 
     label = f"{source.path} ({len(files)} files)" if len(files) > 1 else source.path
     try:
@@ -135,7 +141,7 @@ def _from_files(source: Source, path: Path, config: RunConfig, known_columns: li
         raise UserError(f"{source.path}: cannot read the file ({brief(error)}).") from None
     notes = []
     if path.is_dir():
-        others = sorted({file for file in path.rglob("[!.~]*") if file.is_file()} - set(files))
+        others = sorted({file for file in files_under(path) if file.name[0] not in ".~"} - set(files))
         if {"image", "audio"} & set(known_columns):  # Its rows name those.
             others = [file for file in others if not kind_of_file(file.name)]
         why = "as only the data files at its top are. With `documents: true`, each file is one row of text"
@@ -150,10 +156,9 @@ def _pictures_in(path: Path) -> list[Path]:
 
 
 def _from_pictures(source: Source, path: Path, pictures: list[Path], streaming: bool) -> RowSource:
-    if holds_splits(path, pictures):
-        first = pictures[0].relative_to(path).parts[0]
+    if first := split_among(path, pictures):
         raise UserError(f"{source.path}: its folders are splits, and not classes. Name one, such as {path / first}.")
-    others = sorted({file for file in path.rglob("[!.]*") if file.is_file()} - set(pictures))
+    others = sorted({file for file in files_under(path) if file.name[0] != "."} - set(pictures))
     notes = unread(others, path, "as they are no pictures")
     fingerprint = digest([[file.relative_to(path).as_posix(), file.stat().st_size] for file in pictures])
     read = partial(read_pictures, path, pictures)
@@ -164,7 +169,7 @@ def _from_documents(source: Source, path: Path, config: Config) -> RowSource:
     if source.name or source.split or source.header:
         raise UserError(f"{source.path}: name, split and header have no meaning for documents. Remove them.")
     encoding = source.encoding or config.data.encoding
-    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else _find_files(path)
+    files = files_under(path) if path.is_dir() else _find_files(path)
     root = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
     try:
         files, notes = sort_documents(files, root, encoding)

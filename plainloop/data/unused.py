@@ -12,11 +12,11 @@ _ADVICE = {
     ),
     "weight weights loss_weight sample_weight": "To weight rows, see configs/row_weights.yaml",
     "negative negatives neg hard_negative hard_negatives negative_passages negative_ctxs": (
-        "For an embedding model, name it in `columns`, as in {negatives: negative}"
+        "To learn from wrong passages, see configs/embedding.yaml and configs/reranker.yaml"
     ),
     "winner preference overall_preference better_response_id preferred": _WINNER,
     """history system system_prompt system_message tools functions context input passage choices options reasoning
-    reasoning_content thinking thought rationale complex_cot text_pair sentence2 question2 hypothesis""": (
+    reasoning_content thinking thought rationale complex_cot text_pair sentence2 question2 hypothesis query""": (
         "If the model should see it, name it in the source's `columns`, or put it in with `map`"
     ),
 }

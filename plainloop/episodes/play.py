@@ -70,7 +70,8 @@ def _next_turn(example: Example, episode: Episode, max_length: int) -> Example:
 
 def _goes_on(task: Any, episode: Episode, outcome: Future[Any], where: str) -> bool:
     if error := outcome.exception():
-        raise UserError(f"eval.respond failed on {where}: {blame(error)}") from error
+        culprit = "A tool" if "tool_calls" in episode.messages[-1] else "eval.respond"
+        raise UserError(f"{culprit} failed on {where}: {blame(error)}") from error
     if not (replies := outcome.result()):
         return False
     try:

@@ -1,8 +1,10 @@
 """Metrics by name, and which of them apply to which rows."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from plainloop.config import RunConfig
 from plainloop.errors import UserError
@@ -42,10 +44,26 @@ def load_metric(name: str, others: list[str], config: RunConfig) -> tuple[str, M
     if key in _RESERVED_KEYS or any(other != name and other.rpartition(".")[2] == key for other in others):
         raise UserError(f"eval.metrics: '{name}' would be logged as '{key}', which is taken. Rename it.")
     if not isinstance(metric, Metric):
+        _check_takes_a_record(name, metric)
         metric = averaged(metric)
     if metric.reduction:
         metric = replace(metric, count=partial(count_per_token, key))
     return key, replace(metric, is_built_in=False)
+
+
+def _check_takes_a_record(name: str, function: Callable[..., Any]) -> None:
+    try:
+        signature = inspect.signature(function)
+        [first] = signature.bind(None).arguments
+    except ValueError:  # It has no signature.
+        return
+    except TypeError:
+        first = None
+    if first in (None, "prompts", "completions"):
+        raise UserError(
+            f"eval.metrics: '{name}' takes {signature}. Here, a metric or a reward takes one record, and returns a "
+            "number. The text is record.prediction, and the columns are in record.row. See docs/rewards.md."
+        )
 
 
 def parse_selector(selector: str) -> tuple[str | None, Group]:
@@ -78,6 +96,21 @@ class SetMetrics:
         # Only the first match of the answer's pattern counts, so a text with several different ones gets a note.
         self.first_match_of = config.eval.answer_pattern if config.eval.answer_match == "first" else None
         self.normalize = catalog.load_normalizer(config) if self.first_match_of else str
+
+    def key_of_part(self, key: str, name: str) -> str:
+        """For a metric that gives a dict."""
+        if (own := f"{key}_{name}") in self.by_key or own in _RESERVED_KEYS:
+            raise UserError(f"The metric '{key}' gives '{name}', which would be logged as '{own}'. That is taken.")
+        return own
+
+    def with_parts(self, logged: Iterable[str]) -> dict[str, Metric]:
+        """All metrics, and after one of the user's own, those of the `logged` keys that are its parts."""
+        others = [key for key in logged if key not in self.by_key and key not in _RESERVED_KEYS]
+        found = {}
+        for key, metric in self.by_key.items():
+            parts = [] if metric.is_built_in else [other for other in others if other.startswith(f"{key}_")]
+            found |= dict.fromkeys([key, *parts], metric)
+        return found
 
     def of_group(self, group: Group) -> dict[str, Metric]:
         found: dict[str, Metric] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from plainloop.chunks import chunks
 from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
-from plainloop.evaluation.metric import Counts, Metric
+from plainloop.evaluation.metric import Counts, Metric, Several
 from plainloop.record import Record
 from plainloop.waiting import call_each
 
@@ -23,14 +23,16 @@ class _IncompleteRecord(Record):
         self.missed: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("prediction", "reference", "values"):
-            self.missed.add(name)
+        if name in ("prediction", "raw", "reference", "values"):
+            self.missed.add("prediction" if name == "raw" else name)
         raise AttributeError(f"This record has no {name}.")
 
 
 def count_what_is_there(metric: Metric, record: Record) -> tuple[Counts | None, set[str]]:
     """A row's counts; or None, and the fields that the metric asked for and the row lacks."""
     lacking = {name for name in ("prediction", "reference") if getattr(record, name) is None}
+    if "prediction" in lacking:
+        lacking.add("raw")
     if "classes_left_out" in record.values:  # It was read from a predictions file.
         lacking.add("values")
     if not lacking:
@@ -135,7 +137,9 @@ def count_rows(metrics: SetMetrics, key: str, records: list[Record], counts: lis
     if failures and (not may_fail or 2 * len(failures) > len(rows)):
         raise _failed(key, *failures[0]) from failures[0][1]
     for (_, own), counted in zip(rows, found, strict=True):
-        if isinstance(counted, dict):
+        if isinstance(counted, Several):
+            own |= {metrics.key_of_part(key, name): part for name, part in counted.items()}
+        elif isinstance(counted, dict):
             own[key] = counted
     return {id(record): f"{key} on {record.where}: {blame(error)}" for record, error in failures}
 

@@ -1,6 +1,6 @@
 """What a metric is: counts made from one record, and a score made from summed counts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -41,22 +41,30 @@ def ratio(sums: Counts) -> float:
     return sums["sum"] / max(sums["n"], 1)
 
 
-def averaged(function: Callable[[Record], float | None], higher_is_better: bool = True) -> Metric:
-    """The mean over rows of a function of one record."""
+class Several(dict[str, Counts]):
+    """The counts of a function that gave a dict. Each is logged by itself, as METRIC_NAME."""
+
+
+def _counts_of(value: Any) -> Counts | None:
+    if isinstance(value, Mapping):
+        return Several({str(name): {"sum": float(own), "n": 1} for name, own in value.items() if own is not None})
+    return None if value is None else {"sum": float(value), "n": 1}
+
+
+def averaged(function: Callable[[Record], Any], higher_is_better: bool = True) -> Metric:
+    """The mean over rows of a function of one record. If that gives a dict, of each of its values."""
 
     def count(record: Record) -> Counts | None:
-        value = call(function, record)
-        return None if value is None else {"sum": float(value), "n": 1}
+        return _counts_of(call(function, record))
 
     return Metric(count, ratio, higher_is_better, reads_text=getattr(function, "reads_text", True))
 
 
-def batched(function: Callable[[list[Record]], Sequence[float | None]], higher_is_better: bool = True) -> Metric:
+def batched(function: Callable[[list[Record]], Sequence[Any]], higher_is_better: bool = True) -> Metric:
     """The mean over rows of a function that takes many records, and gives a value for each. It sees a row once."""
 
     def count_many(records: list[Record]) -> list[Counts | None]:
-        values = call(function, records)
-        return [None if value is None else {"sum": float(value), "n": 1} for value in values]
+        return [_counts_of(value) for value in call(function, records)]
 
     reads_text = getattr(function, "reads_text", True)
     return Metric(lambda r: count_many([r])[0], ratio, higher_is_better, reads_text=reads_text, count_many=count_many)

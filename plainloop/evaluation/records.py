@@ -26,10 +26,13 @@ def add_texts(task: Any, model: PreTrainedModel, batch: Batch, scores: Scores, r
         groups = generate_in_rounds(task, model, batch, scores, count)
     for result, samples in zip(results, groups, strict=True):
         result.update(prediction=samples[0].text, cut_off=samples[0].cut_off, thought=samples[0].thought)
+        result["raw"] = samples[0].raw
         if samples[0].messages:
             result.update(messages=samples[0].messages, episode=samples[0].episode)
         if count > 1:
             result["samples"] = [sample.text for sample in samples]
+        if count > 1 and any(sample.raw not in (None, sample.text) for sample in samples):
+            result["sample_parts"] = [{"raw": sample.raw, "thought": sample.thought} for sample in samples]
 
 
 def to_records(task: Task, rows: list[EncodedRow], results: list[Result], with_bytes: bool = False) -> list[Record]:

@@ -12,7 +12,7 @@ from plainloop.data.fields import check_group_count
 from plainloop.errors import FAILURES, UserError, blame
 from plainloop.evaluation.catalog import SetMetrics
 from plainloop.evaluation.counting import count_rows
-from plainloop.evaluation.metric import Counts, add_counts
+from plainloop.evaluation.metric import Counts, Metric, add_counts
 from plainloop.evaluation.results import EvalResult, Group, GroupResult
 from plainloop.hashes import digest
 from plainloop.labels import GroupLabels
@@ -21,6 +21,7 @@ from plainloop.text import matches
 
 MOST_CLASSES = 100  # With more, a line of the predictions keeps only the likeliest.
 LIKELIEST = 10
+MOST_SCORES = 200
 GroupKey = tuple[Any, ...]  # A column and its value, or () for the whole set.
 
 
@@ -58,6 +59,10 @@ class Scoreboard:
                 own.pop("reward", None)
             self.add_counts(record.group, own)
             self._note(record)
+        if len(self.sums[()]) > MOST_SCORES:
+            raise UserError(
+                f"The metrics give over {MOST_SCORES} scores, the limit. Give a dict the same keys for each row."
+            )
         return [_line(record, own) for record, own in zip(records, counts, strict=True)]
 
     def add_counts(self, group: Group, counts: dict[str, Counts]) -> None:
@@ -83,10 +88,10 @@ class Scoreboard:
                 self._several_matches += 1
 
     def result(self) -> EvalResult:
-        groups = []
+        groups, metrics = [], self.metrics.with_parts(self.sums[()])
         for group_key in sorted(self.examples, key=lambda parts: [(part is None, part) for part in parts]):
             sums = self.sums[group_key]
-            scores = {key: self._score(key, sums[key], group_key) for key in self.metrics.by_key if key in sums}
+            scores = {key: self._score(key, metrics[key], sums[key], group_key) for key in metrics if key in sums}
             group = {group_key[0]: group_key[1]} if group_key else {}
             tokens = sums.get("loss", {}).get("n", 0)
             is_one_class = self._labels.is_one_class(group_key)
@@ -105,9 +110,9 @@ class Scoreboard:
         result = EvalResult(self.metrics.set_name, groups, self.non_finite, rows=self.rows, notes=notes)
         return replace(result, episodes=episodes, unjudged=self._unjudged)
 
-    def _score(self, key: str, sums: Counts, group_key: GroupKey) -> float:
+    def _score(self, key: str, metric: Metric, sums: Counts, group_key: GroupKey) -> float:
         try:
-            return float(self.metrics.by_key[key].score(sums))
+            return float(metric.score(sums))
         except FAILURES as error:
             rows = f"'{self.metrics.set_name}'"
             if group_key:
@@ -117,6 +122,8 @@ class Scoreboard:
 
 def _line(record: Record, counts: dict[str, Counts]) -> dict[str, Any]:
     fields = vars(record) | {"values": _shortened(record.values), "row": None, "where": None}
+    if record.raw == record.prediction:
+        del fields["raw"]
     return {key: value for key, value in fields.items() if value not in (None, {})} | {"counts": counts}
 
 

@@ -54,7 +54,7 @@ def try_metrics(
         result = evaluate(few_rows)
     except ScoreError:  # AUROC, say, may just need more rows. The whole set decides.
         result = evaluate(data)
-    unscored = [key for key in own if key not in result.scores and key not in few_rows.skipped]
+    unscored = [key for key in own if key not in few_rows.skipped and not any(s.startswith(key) for s in result.scores)]
     if unscored and not (data.summary.prompts or data.source.streamed):
         say(
             f"Note: {', '.join(unscored)} gave no value on the first rows of '{data.name}'. A row is left out of a "

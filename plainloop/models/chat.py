@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from plainloop.data.conversations import PLAIN, THOUGHT_KEYS, Message
+from plainloop.data.conversations import PLAIN, STARTED, THOUGHT_KEYS, Message
 from plainloop.errors import UserError
 from plainloop.models.load import Tokenizer
 from plainloop.models.template import ANSWERED, ASKED, Template
@@ -44,7 +44,7 @@ class Chat:
 
     def render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
         if not self.has_template:
-            return "".join(message["content"] for message in messages)
+            return "".join(message["content"] + message.get(STARTED, "") for message in messages)
         return self.template.render(messages, tools, as_prompt)
 
     @cached_property

@@ -127,13 +127,16 @@ class Lockstep:
 
     def _start(self, number: int) -> _Gather:
         self._allocate()
-        buffer, gather = self.buffers[number % 2], _Gather(number, {}, [])
+        buffer, gather, rank = self.buffers[number % 2], _Gather(number, {}, []), self.mesh.get_rank()
         for share in _shares_of(self._layer(number)):
             rows, own = self._rows_a_rank(share), share.to_local()
             padded = buffer[: self.mesh.size() * rows * share.shape[1:].numel()].view(-1, *share.shape[1:])
-            slot = padded.split(rows)[self.mesh.get_rank()]
-            slot[: len(own)] = own
-            gather.transfers.append(dist.all_gather_into_tensor(padded, slot, async_op=True))
+            slots = padded.split(rows)
+            slots[rank][: len(own)] = own
+            if self.device.type == "cpu":  # gloo's all-gather would go through a copy of the whole weight.
+                gather.transfers += [dist.broadcast(slot, owner, async_op=True) for owner, slot in enumerate(slots)]
+            else:
+                gather.transfers.append(dist.all_gather_into_tensor(padded, slots[rank], async_op=True))
             gather.weights[share] = padded[: len(share)]
             buffer = buffer[self._room_for(share) :]
         return gather

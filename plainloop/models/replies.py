@@ -44,7 +44,14 @@ class Replies:
         text = self.chat.tokenizer.decode(generated.ids)
         for stop in stops:
             text = text.partition(stop)[0]
-        return self.chat.tokenizer.decode((example.prompt or [])[-32:]), text
+        started = example.started
+        prompt = self.chat.tokenizer.decode((example.prompt or [])[-32 - len(started.encode()) :])
+        if started:
+            before = prompt.removesuffix(started)
+            thought, answer = self._split(before, started + ANSWER)
+            if thought is not None and not answer:  # The model goes on with a thought.
+                return before, started + text
+        return prompt, text
 
     def read(self, prompt: str, text: str, may_call: bool) -> tuple[str | None, str] | None:
         """The thought, and the answer with a line for each call. None if the text is a plain answer.

@@ -44,14 +44,14 @@ class SentenceFiles:
 
 def read_sentence_files(config: RunConfig) -> SentenceFiles:
     model, name = _where(config), config.model.name
-    modules = {module["type"].rpartition(".")[2]: module["path"] for module in _read(model, "modules.json") or []}
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in read_json(model, "modules.json") or []}
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"} or modules.get("Transformer"):
         raise UserError(f"'{name}' has more than a transformer, pooling and normalizing ({others}).")
     if not modules:
         return SentenceFiles({}, {}, {}, {})
 
     def checked(file: str, known: dict[str, Any]) -> dict[str, Any]:
-        _refuse_others(values := _read(model, file), known, f"'{name}', {file}: ")
+        _refuse_others(values := read_json(model, file), known, f"'{name}', {file}: ")
         return values
 
     text_files = [TEXT, *(f"sentence_{family}_config.json" for family in _OLDER_FAMILIES)]
@@ -70,7 +70,7 @@ def _where(config: RunConfig) -> Model:
     return config.model if find_file(config.model, "modules.json") else base_of(config.model) or config.model
 
 
-def _read(model: Model, name: str) -> Any:
+def read_json(model: Model, name: str) -> Any:
     try:
         return json.loads(file.read_bytes()) if (file := find_file(model, name)) else {}
     except ValueError as error:

@@ -79,22 +79,9 @@ class SentenceSettings:
         return {"ids": ids, "pooled": [int(position >= min(skipped, len(ids) - 1)) for position in range(len(ids))]}
 
     def _as_chat(self, prompt: str, text: str, kind: str, limit: int) -> list[int]:
-        """The prompt is the system's message. A text that is cut still ends as the template ends it."""
-
-        def render(prompt: str, text: str, **sizes: Any) -> list[int]:
-            messages: list[Any] = [{"role": "system", "content": prompt}] if prompt else []
-            messages.append({"role": "user", "content": text})
-            if self.message.get("format") == "structured":
-                messages = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in messages]
-            options = {"task": kind} | self.templating | {"padding": False, "truncation": False} | sizes
-            return self.tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
-
-        ids = render(prompt, text, truncation=True, max_length=limit)
-        if len(ids) < limit or not self.restores_suffix:
-            return ids
-        fillers = [render(prompt and filler, filler)[::-1] for filler in ("0", "1 2 3 4")]
-        suffix = list(commonprefix(fillers))[:limit][::-1]
-        return ids[: len(ids) - len(suffix)] + suffix
+        turns = {"system": prompt, "user": text} if prompt else {"user": text}
+        options = {"task": kind} | self.templating
+        return chat_ids(self.tokenizer, turns, self.message.get("format"), options, limit, self.restores_suffix)
 
     def pool(self, states: Tensor, pooled: Tensor) -> Tensor:
         """`pooled` is 1 for the tokens that count."""
@@ -130,11 +117,34 @@ class SentenceSettings:
             (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
+def chat_ids(
+    tokenizer: Tokenizer, turns: dict[str, str], form: str, options: dict[str, Any], limit: int, restores_suffix: bool
+) -> list[int]:
+    """`turns` has a text for each role. With `restores_suffix`, a cut chat still ends as the template ends it."""
+
+    def render(turns: dict[str, str], **sizes: Any) -> list[int]:
+        messages: list[Any] = [{"role": role, "content": text} for role, text in turns.items()]
+        if form == "structured":
+            messages = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in messages]
+        how = options | {"padding": False, "truncation": False} | sizes
+        return tokenizer.apply_chat_template(messages, return_dict=True, **how)["input_ids"]
+
+    ids = render(turns, truncation=True, max_length=limit)
+    if len(ids) < limit or not restores_suffix:
+        return ids
+    fillers = [render(dict.fromkeys(turns, filler))[::-1] for filler in ("0", "1 2 3 4")]
+    suffix = list(commonprefix(fillers))[:limit][::-1]
+    return ids[: len(ids) - len(suffix)] + suffix
+
+
+def form_of_messages(model_config: Any, template: Any) -> str:
+    has_parts = not isinstance(template, str) or any(sign in template for sign in _MESSAGE_PARTS)
+    return "structured" if has_parts and model_config.model_type not in _FLAT_MESSAGES else "flat"
+
+
 def _inferred_text_settings(model_config: Any, tokenizer: Tokenizer) -> dict[str, Any]:
     """A tokenizer that has a chat template is taken to need it."""
     if not (template := tokenizer.chat_template):
         return {}
-    has_parts = not isinstance(template, str) or any(sign in template for sign in _MESSAGE_PARTS)
-    form = "structured" if has_parts and model_config.model_type not in _FLAT_MESSAGES else "flat"
-    modalities = {"text": FORWARD, "message": FORWARD | {"format": form}}
+    modalities = {"text": FORWARD, "message": FORWARD | {"format": form_of_messages(model_config, template)}}
     return {"modality_config": modalities, "module_output_name": "token_embeddings"}

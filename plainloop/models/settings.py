@@ -36,6 +36,7 @@ def save_settings(
         "language": config.model.language,
         "max_length": config.model.max_length,
         "too_long": config.data.too_long,
+        "threshold": config.eval.threshold,
         "reference": reference,
         "tools": config.eval.tools,  # Only to be named in a note.
     }
@@ -66,6 +67,8 @@ def with_saved_settings(config: RunConfig) -> RunConfig:
     if not config.trains and model.max_length is None:
         changes["model.max_length"] = None if is_typed else saved.get("max_length")
         changes["data.too_long"] = config.data.too_long or saved.get("too_long")
+    if not config.trains and config.eval.threshold is None:
+        changes["eval.threshold"] = saved.get("threshold")
     resolved = updated(config, changes)
 
     before = config.flat()

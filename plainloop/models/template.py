@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from plainloop.data.conversations import THOUGHT_KEYS, Message
+from plainloop.data.conversations import STARTED, THOUGHT_KEYS, Message, with_whole_answers
 from plainloop.errors import UserError, brief
 from plainloop.models.load import Tokenizer
 
@@ -42,8 +42,12 @@ class Template:
         self.added_token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
-        fitted = [self._fit(message) for message in messages]
-        return self._render(_in_parts(fitted) if self._wants_parts else fitted, tools, as_prompt)
+        fitted = [self._fit(message) for message in with_whole_answers(messages)]
+        text = self._render(_in_parts(fitted) if self._wants_parts else fitted, tools, as_prompt)
+        started = messages[-1].get(STARTED, "") if as_prompt else ""
+        if started.startswith("<think>") and text.rstrip().endswith("<think>"):  # The template has opened it too.
+            text = text.rstrip().removesuffix("<think>")
+        return text + started
 
     def _render(self, messages: list[Message], tools: Any = None, as_prompt: bool = False) -> str:
         arguments = self.kwargs | ({"tools": tools} if tools else {})

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
-from plainloop.data.conversations import THOUGHT_KEYS, Message, split_thought
+from plainloop.data.conversations import STARTED, THOUGHT_KEYS, Message, split_thought
 from plainloop.errors import UserError
 from plainloop.models.template import ANSWER, ANSWERED, QUESTION, THOUGHT, Template
 
@@ -17,7 +17,7 @@ from plainloop.models.template import ANSWER, ANSWERED, QUESTION, THOUGHT, Templ
 def written_after(template: Template, context: list[Message], message: Message, tools: Any) -> tuple[str, str]:
     """The prompt, and what follows it."""
     prompt = template.render(context, tools, as_prompt=True)
-    text = next(_attempts(template, context, message, tools, prompt))
+    text = message["content"] if STARTED in context[-1] else next(_attempts(template, context, message, tools, prompt))
     stop = str(template.end_of_call if message.get("tool_calls") and template.writes_calls else template.end_of_turn)
     for end in (stop, str(template.end_of_turn)):
         if end in text:

@@ -21,6 +21,7 @@ from plainloop.evaluation.plan import EncodedRow, mark_row
 from plainloop.evaluation.records import to_records
 from plainloop.hashes import digest
 from plainloop.scores import Result
+from plainloop.startup.checks import check_threshold
 from plainloop.tasks import load_task, load_task_class
 from plainloop.tasks.base import Task
 
@@ -77,6 +78,7 @@ class Questions:
 def load_trained_task(config: RunConfig) -> Task:
     """It takes all from the model, such as its labels, and nothing from the input."""
     task = load_task(config)
+    check_threshold(task)
     task.study([RowSource("the input", lambda: iter(()), "", streamed=False)])
     task.fit_to_data(longest=0, token_passes=0)
     return task

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import fields
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -10,6 +11,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MA
 from plainloop.arguments import parse_arguments
 from plainloop.config import Config, Generate, Given, Model, RunConfig, Source, updated
 from plainloop.console import printable, say
+from plainloop.data.fields import Fields
+from plainloop.data.passages import PASSAGE_ROLES
+from plainloop.data.sources import open_source
 from plainloop.errors import UserError, brief
 from plainloop.models.load import load_model_config
 from plainloop.models.lora import has_adapter
@@ -21,6 +25,7 @@ from plainloop.tasks import Task, built_in_tasks, load_task_class
 from plainloop.validation import build
 
 TYPED_TOKENS = 256  # An answer to what is typed gets at least so many.
+_REGRESSION, _RERANKER = "recipes.regression.Regression", "recipes.reranker.Reranker"
 _BY_ENDING = {
     "ForSequenceClassification": "classification",
     "ForTokenClassification": "token_classification",
@@ -34,7 +39,7 @@ def config_for_predicting(name: str, source: str | None, flags: list[str]) -> tu
     """The config, with any `source` as its one evaluation set; and whether --overwrite was given."""
     typed = updated(parse_arguments(flags, {"task": ""}).config, {"model.name": name})
     saved = read_settings(typed.model)
-    command = parse_arguments(flags, _from_the_folder(typed, saved, is_typed=source is None))
+    command = parse_arguments(flags, _from_the_folder(typed, saved, source))
     if command.check_only:
         raise UserError("--check is for train.py. Here, a bad row gets an `error` in the output.")
     changes: dict[str, Any] = {
@@ -64,15 +69,17 @@ def _source(text: str) -> Source:
         raise UserError(f"INPUT starts with {{, but is no mapping ({brief(error)}).") from None
 
 
-def _from_the_folder(typed: Config, saved: dict[str, Any], is_typed: bool) -> dict[str, Any]:
+def _from_the_folder(typed: Config, saved: dict[str, Any], source: str | None) -> dict[str, Any]:
     """The keys that the user's own then override."""
     task = typed.task or _saved_task(saved, typed.model.name) or task_by_architecture(typed.model)
+    if task == _REGRESSION and not (typed.task or saved.get("task")) and source and _has_queries(typed, source):
+        task = _RERANKER
     if not typed.task:
         say(f"Task: {task}, " + ("as it was trained." if saved.get("task") else "by the model's architecture."))
     known = {field.name for field in fields(Generate)}
     generate = {key: value for key, value in saved.get("generate", {}).items() if key in known}
     base: dict[str, Any] = {"task": task, "eval": {"generate": generate}, "seed": saved.get("seed", 0)}
-    if is_typed:
+    if source is None:
         generate["samples"] = 1
         if generate.get("max_new_tokens"):
             generate["max_new_tokens"] = max(generate["max_new_tokens"], TYPED_TOKENS)
@@ -85,6 +92,12 @@ def _from_the_folder(typed: Config, saved: dict[str, Any], is_typed: bool) -> di
     elif task == saved.get("task") and saved.get("task_options") and not typed.task_options:
         say(printable(f"Note: it was trained with --task_options '{saved['task_options']}'. Give those that it needs."))
     return base
+
+
+def _has_queries(config: Config, source: str) -> bool:
+    """A head of one logit is a reranker's if the input has them."""
+    rows = open_source(_source(source), RunConfig.of(config, predicts=True), ["text", *PASSAGE_ROLES, "text_pair"])
+    return any(Fields(row, config.data.columns, training=False).has("query") for row in islice(rows, 1))
 
 
 def _saved_task(saved: dict[str, Any], model: str) -> str | None:
@@ -110,10 +123,10 @@ def _saved_task(saved: dict[str, Any], model: str) -> str | None:
 def task_by_architecture(options: Model) -> str:
     config = load_model_config(options)
     architecture = (config.architectures or [""])[0]
-    if find_file(options, "modules.json"):
+    if find_file(options, "modules.json") and not architecture.endswith("ForSequenceClassification"):
         return "recipes.embedding.Embedding"
     if architecture.endswith("ForSequenceClassification") and config.num_labels == 1:
-        return "recipes.regression.Regression"
+        return _REGRESSION
     for ending, task in _BY_ENDING.items():
         if architecture.endswith(ending):
             return task

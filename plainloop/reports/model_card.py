@@ -150,14 +150,17 @@ def _loading_lines(run: Run, folder: Path, is_adapter: bool) -> str:
 
 
 def _sentence_lines(folder: Path, has_added_tokens: bool) -> str:
-    lines = ["from sentence_transformers import SentenceTransformer", ""]
+    kind = json.loads((folder / "config_sentence_transformers.json").read_bytes()).get(
+        "model_type", "SentenceTransformer"
+    )
+    lines = [f"from sentence_transformers import {kind}", ""]
     if not has_added_tokens:
-        return "\n".join([*lines, 'model = SentenceTransformer(".")'])
+        return "\n".join([*lines, f'model = {kind}(".")'])
     size = json.loads((folder / BASE_CONFIG).read_bytes())["vocab_size"]
     lines.append(
         f'larger = {{"config_kwargs": {{"vocab_size": {size}}}, "model_kwargs": {{"ignore_mismatched_sizes": True}}}}'
     )
-    return "\n".join([*lines, 'model = SentenceTransformer(".", **larger)  # It has more tokens than its base.'])
+    return "\n".join([*lines, f'model = {kind}(".", **larger)  # It has more tokens than its base.'])
 
 
 def _settings(config: Config) -> dict[str, Any]:

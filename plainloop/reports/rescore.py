@@ -18,6 +18,7 @@ from plainloop.record import Record
 from plainloop.reports.runs import Run
 from plainloop.storage.files import carry_over, json_lines, replacing
 from plainloop.storage.ownership import is_rescored, rescored_files
+from plainloop.training.progress import itself_or_first_part
 
 
 def rescore(run: Run, metrics: list[str], group_by: list[str]) -> Path:
@@ -52,7 +53,7 @@ def rescore(run: Run, metrics: list[str], group_by: list[str]) -> Path:
                 result = replace(scoreboard.result(), seconds=line["seconds"], lost=lost)
                 for scored in result.lines(step):
                     log(scored)
-                unscored -= set(result.scores)
+                unscored = {key for key in unscored if itself_or_first_part(key, result.scores) not in result.scores}
         if unscored:
             raise UserError(f"{', '.join(sorted(unscored))}: this run stored no predictions to score. Evaluate again.")
         for column in new_columns:

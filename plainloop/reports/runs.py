@@ -21,6 +21,7 @@ from plainloop.record import Record
 from plainloop.storage.files import check_format, read_json_lines
 from plainloop.storage.log import is_log_line, restore_counts, restore_scores
 from plainloop.storage.old_formats import read_config
+from plainloop.training.progress import itself_or_first_part
 
 _IN_EVERY_LINE = {"index", "hash", "loss", "tokens", "counts"}
 
@@ -78,12 +79,14 @@ class Run:
     def deciding_score(self) -> tuple[str, tuple[Any, ...], str] | None:
         """The set, group and metric that picks best/. Without one, the first loss."""
         lines = [line for line in self.log if line["split"] == "eval" and line["set"] in self.steps]
-        for wanted in (self.config.checkpoint.best or self.facts.get("best_by"), None):
-            for line in lines:
-                for key in line:
-                    if flat_name(line["set"], line["group"], key) == wanted or (not wanted and key == "loss"):
-                        return line["set"], next(iter(line["group"].items()), ()), key
-        return None
+        scores = {
+            flat_name(line["set"], line["group"], key): (line["set"], next(iter(line["group"].items()), ()), key)
+            for line in lines
+            for key in line
+        }
+        wanted = self.config.checkpoint.best or self.facts.get("best_by")
+        first_loss = next((score for score in scores.values() if score[2] == "loss"), None)
+        return scores.get(itself_or_first_part(wanted or "", scores), first_loss)
 
     def caveats(self, set_name: str) -> list[str]:
         """Whatever qualifies the set's latest scores."""
@@ -104,7 +107,7 @@ class Run:
         if "cut_off" in line and (options.max_rows or rows) < rows:
             found.append(f"text was generated for the first {options.max_rows} of {rows} rows")
         if seen := self.facts.get("rows_in_train", {}).get(set_name):
-            found.append(f"{seen} of {rows} rows are also in the training data")
+            found.append(f"{seen} of {rows} rows have an input that is also in the training data")
         return found
 
     @property
@@ -134,7 +137,8 @@ class Run:
 
     def metrics(self, set_name: str) -> dict[str, Metric]:
         with self.at_home():
-            return SetMetrics(self.config, set_name, self.catalog).by_key
+            metrics = SetMetrics(self.config, set_name, self.catalog)
+        return metrics.with_parts(dict.fromkeys(key for line in self.evaluations(set_name) for key in line))
 
     def rows(self, set_name: str) -> Iterator[Row]:
         """The set's rows, read from the data again. Use inside `at_home`."""

@@ -13,7 +13,7 @@ from typing import Any
 import jiwer
 from scipy.special import softmax
 
-from plainloop.data.conversations import Message, read_conversation, read_tools
+from plainloop.data.conversations import STARTED, Message, read_conversation, read_tools
 from plainloop.data.fields import Fields, as_text
 from plainloop.data.media import files_of, find_file, read_media
 from plainloop.data.pictures import read_picture
@@ -109,7 +109,9 @@ class Viewer:
             if "messages" in self.roles and (messages := self._conversation(fields)):
                 messages = messages[:-1] if messages[-1]["role"] == "assistant" and "reference" in line else messages
                 turns = [("tools", shown(tools))] if (tools := read_tools(fields)) else []
-                turns += [(m["role"], shown(m["content"] or m.get("tool_calls"))) for m in messages]
+                for message in messages:
+                    turns.append((message["role"], shown(message["content"] or message.get("tool_calls"))))
+                    turns += [("the answer starts", shown(message[STARTED]))] if STARTED in message else []
         if len(turns) == 1 and "log_likelihoods" in line.get("values", {}) and isinstance(fields.get("prompt"), str):
             turns = [("prompt", turns[0][1])]  # It got no chat template.
         if len(turns) > _MOST_TURNS:

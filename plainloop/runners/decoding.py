@@ -170,10 +170,12 @@ class Decoder:
 
     def finish(self, ids: list[int]) -> Generated:
         kept = next((ids[:position] for position, token in enumerate(ids) if token in self.stop_ids), ids)
-        text = self._decode(kept)
-        ends = [text.index(stop) for stop in self.options.stop if stop in text]
-        stop = ids[len(kept) : len(kept) + 1]
-        return Generated(text[: min(ends, default=None)], cut_off=not (stop or ends), ids=kept, stop=stop)
+        whole, stop = self._decode(kept), ids[len(kept) : len(kept) + 1]
+        text, raw = self._before_any_stop(whole), self._before_any_stop(self.tokenizer.decode(kept))
+        return Generated(text, cut_off=not stop and text == whole, ids=kept, stop=stop, raw=raw)
+
+    def _before_any_stop(self, text: str) -> str:
+        return text[: min((text.index(stop) for stop in self.options.stop if stop in text), default=None)]
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True)

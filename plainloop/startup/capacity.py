@@ -97,7 +97,7 @@ def _sizes(task: Task, working: int) -> Sizes:
         empty = task.model_class(config.model).from_config(copy.deepcopy(task.model_config), trust_remote_code=False)
         parameters = sum(parameter.numel() for parameter in empty.parameters())
         gathered = count_gathered(empty)
-        if type(make_optimizer(empty, config.train)) is torch.optim.AdamW:
+        if type(make_optimizer(empty, config.train)) is torch.optim.AdamW and not hasattr(task, "optimizers"):
             optimizer = 8
     if will_be_quantized(config.model):
         return Sizes(parameters, gathered, weight=0.5, working=working)

@@ -35,8 +35,14 @@ def check_options(task: Task, catalog: Catalog) -> None:
         raise UserError(f"eval.generate.samples does not fit the task {config.task}, which generates no text.")
     if config.eval.plays_episodes and not hasattr(task, "replies"):
         raise UserError(f"eval.tools and eval.respond are for chat models, and do not fit the task {config.task}.")
+    check_threshold(task)
     catalog.load_normalizer(config)
     check_trackers(config.trackers)
+
+
+def check_threshold(task: Task) -> None:
+    if task.config.eval.threshold is not None and not hasattr(task, "thresholds"):
+        raise UserError(f"eval.threshold is for classifiers, and does not fit the task {task.config.task}.")
 
 
 def check_sets(task: Task, config: Config, eval_sets: dict[str, ExampleSet]) -> None:
@@ -88,39 +94,41 @@ def check_prompts(task: Task, eval_sets: dict[str, ExampleSet], metrics: dict[st
 def find_best_score(
     config: RunConfig, eval_sets: dict[str, ExampleSet], metrics: dict[str, SetMetrics]
 ) -> BestScore | None:
-    valid: dict[str, bool] = {}  # For each score, whether higher is better.
+    valid: dict[str, Metric] = {}
     for name, data in eval_sets.items():
         groups: list[Group] = [{column: value} for column, values in data.summary.groups.items() for value in values]
         for group, (selected, by_key) in product([{}, *groups], metrics[name].rules):
             if any(group.get(column, value) != value for column, value in selected.items()):
                 continue
             for key, metric in by_key.items():
-                if key != "cut_off" and (
-                    _has_answers(config, data, metric) or not metric.is_built_in or metric.combine
-                ):
-                    valid[flat_name(name, group, key)] = metric.higher_is_better
+                if key != "cut_off" and (_has_answers(data, metric) or not metric.is_built_in or metric.combine):
+                    valid[flat_name(name, group, key)] = metric
 
     losses = [flat_name(name, {}, "loss") for name, data in eval_sets.items() if data.summary.targets]
-    answered = [name for name, data in eval_sets.items() if _has_answers(config, data)]
+    answered = [name for name, data in eval_sets.items() if _has_answers(data)]
     if not config.checkpoint.best and answered and not config.earlier_run.get("best_by_loss"):
         name = answered[0]
         if main := _main_metric(metrics[name], eval_sets[name]):
-            higher_is_better = metrics[name].by_key[main].higher_is_better
-            return BestScore(flat_name(name, {}, main), higher_is_better, next(iter(losses), None))
+            metric, main = metrics[name].by_key[main], flat_name(name, {}, main)
+            return BestScore(
+                main, metric.higher_is_better, next(iter(losses), None), None if metric.is_built_in else main
+            )
     chosen = config.checkpoint.best or next(iter(losses), None)
     if chosen is None and config.checkpoint.patience:
         raise UserError("checkpoint.patience needs a score to watch. Set data.eval or data.eval_fraction.")
     if chosen is None:
         return None
-    if chosen not in valid:
+    own = [name for name, metric in valid.items() if not metric.is_built_in and f"{chosen}_".startswith(f"{name}_")]
+    part_of = max(own, key=len, default=None)
+    if chosen not in valid and not part_of:
         raise UserError(f"checkpoint.best: no score is named '{chosen}'. The keys are {choices(chosen, sorted(valid))}")
-    return BestScore(chosen, valid[chosen])
+    return BestScore(chosen, valid[chosen if chosen in valid else str(part_of)].higher_is_better, part_of=part_of)
 
 
-def _has_answers(config: RunConfig, data: ExampleSet, metric: Metric | None = None) -> bool:
-    """An episode's answer may be no target, and then serves only the metrics on text."""
+def _has_answers(data: ExampleSet, metric: Metric | None = None) -> bool:
+    """An answer may be no target, as an episode's, and then serves only the metrics on text."""
     summary, takes_text = data.summary, metric is None or "text" in metric.needs
-    return bool(summary.targets) or (takes_text and config.eval.plays_episodes and summary.rows > summary.unlabelled)
+    return bool(summary.targets) or (takes_text and summary.rows > summary.unlabelled)
 
 
 def _main_metric(metrics: SetMetrics, data: ExampleSet) -> str | None:

@@ -16,11 +16,17 @@ from plainloop.console import say
 from plainloop.errors import UserError
 from plainloop.models.weights import sharded_like
 from plainloop.storage.shares import SharesReader
+from plainloop.training.joined import Joined
 from plainloop.training.optimizer import inner_optimizers
 
 
 def _unwrapped(optimizer: Optimizer) -> Any:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _kind(optimizer: Optimizer) -> str:
+    inner = _unwrapped(optimizer)
+    return inner.kind if isinstance(inner, Joined) else type(inner).__name__
 
 
 def _is_flat(state: dict[str, Any]) -> bool:
@@ -30,18 +36,18 @@ def _is_flat(state: dict[str, Any]) -> bool:
 def _named_state(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[str, Any]:
     state = optimizer.state_dict()
     if not _is_flat(state):  # It has a layout of its own, and is stored as it is.
-        return {"kind": type(_unwrapped(optimizer)).__name__, "nested": state, "state": {}, "param_groups": []}
+        return {"kind": _kind(optimizer), "nested": state, "state": {}, "param_groups": []}
     for stored, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
         stored["param_names"] = [
             names.get(parameter, f"#{number}")
             for parameter, number in zip(group["params"], stored["params"], strict=True)
         ]
-    return state | {"kind": type(_unwrapped(optimizer)).__name__}
+    return state | {"kind": _kind(optimizer)}
 
 
 def check_shares(optimizer: Optimizer) -> None:
     if inner_optimizers(_unwrapped(optimizer)) or not _is_flat(optimizer.state_dict()):
-        raise UserError("train.shard cannot save an optimizer that wraps others. Step each by itself, in `state`.")
+        raise UserError("train.shard cannot save an optimizer that wraps others. List them in a task's `optimizers`.")
 
 
 def save_shares(optimizer: Optimizer, names: dict[nn.Parameter, str], folder: Path) -> None:

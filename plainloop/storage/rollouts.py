@@ -54,6 +54,7 @@ def write_samples(file: Path, samples: list[Sample], tokenizer: Tokenizer) -> No
             line: dict[str, Any] = {"index": sample.prompt_index, **first, "text": sample.text}
             line |= {"reward": sample.reward, "cut_off": sample.cut_off, "where": sample.where}
             more: dict[str, Any] = {"thought": sample.thought, "rewards": sample.rewards, "others": others}
+            more |= {"raw": sample.raw if sample.raw != sample.text else None}
             more |= {"messages": sample.messages, "episode": sample.figures}
             more |= {"failure": sample.failure, "left_out": not sample.targets}
             if sample.sample == 0:

@@ -11,6 +11,8 @@ rollout(model, examples, step) -> list[Example]
     If the task sets `spare_rows`, so many further examples come with them, marked `is_spare`.
 vectors(model, batch) -> list[Tensor], and step_loss(vectors, examples) -> Tensor
     A loss over the whole step, which trains in place of `score`. See training/step_loss.py.
+optimizers(model) -> list[Optimizer]
+    In place of AdamW. Each trained weight belongs to one of them.
 state_dict() and load_state_dict(state)
     Whatever the task carries from step to step. A checkpoint keeps each rank's.
 """
@@ -61,7 +63,7 @@ _OF_TRAINER = {
     "training_step": "Edit `train_step` in train.py.",
     "prediction_step": "Evaluation calls `score` and `generate`.",
     "compute_metrics": "Name a function of yours in eval.metrics.",
-    "create_optimizer": "Edit `make_optimizer` in plainloop/training/optimizer.py.",
+    "create_optimizer": "Define `optimizers`, as recipes/muon.py does.",
 }
 
 

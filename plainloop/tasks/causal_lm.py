@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrai
 from plainloop.batch import Batch, Example, pad_inputs, sequences_of
 from plainloop.config import Config, Model
 from plainloop.data.choices import read_choices
-from plainloop.data.conversations import Message, read_conversation, read_tools, split_thought
+from plainloop.data.conversations import STARTED, Message, read_conversation, read_tools, split_thought
 from plainloop.data.fields import EMPTY_PROMPT, Fields, find_value
 from plainloop.episodes.play import play
 from plainloop.episodes.rows import offered_tools, tools_of_episodes, up_to_the_question
@@ -118,24 +118,35 @@ class CausalLM(LanguageModelTask):
         if self._tools is not None and not is_open:
             asking = up_to_the_question(asking)
         chat = None if self._tools is None else {"messages": asking, "tools": tools}
+        started = asking[-1].get(STARTED, "")
+        if started and chat:
+            raise UserError(
+                "the prompt ends in a started answer, which an episode cannot go on from. Remove that turn."
+            )
         prompt = self.chat.prompt(asking, tools)
         too_long = self.excess(len(prompt))
         prompt = prompt[-min(self.max_length, self.position_limit - 1) :]
         if (is_open or fields.predicts) and prompt:
             inputs = {"input_ids": prompt, "spans": []}
             asked = Example(inputs, len(prompt), targets=0, prompt=prompt, labelled=False, too_long=too_long)
-            asked.chat = chat
+            asked.chat, asked.started = chat, started
             asked.may_call = bool(tools or (answers and messages[answers[-1]].get("tool_calls")))
             return [*examples, asked]
         if examples and prompt:
             last, answer = examples[-1], messages[answers[-1]]
             last.prompt, last.reference = prompt, split_thought(answer)[1]
             last.chat, last.may_call = chat, bool(tools or answer.get("tool_calls"))
+            last.started = started
             if last.may_call:
                 last.reference = (
                     reference_with_calls(self.replies, messages[: answers[-1] + 1], tools) or last.reference
                 )
-            if chat is not None and len(asking) == answers[-1]:  # With no tool's result before it, its loss is idle.
+            is_idle = chat is not None and len(asking) == answers[-1]  # No tool's result stands before it.
+            is_for_a_reward = hasattr(self, "rollout") and last.too_long and not too_long
+            if is_for_a_reward:
+                fields.note("the answer does not fit in model.max_length, so it has no loss, and is only compared")
+                last.too_long, last.answer_tokens, last.has_no_loss = None, 0, True
+            if is_idle or is_for_a_reward:
                 last.inputs, last.length, last.targets = {"input_ids": prompt, "spans": []}, len(prompt), 0
             if chat is None and not hasattr(self.chat, "processor"):
                 add_earlier_calls(last, self.replies, messages, answers[:-1], tools, self.max_length)

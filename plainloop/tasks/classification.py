@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from plainloop.batch import Batch, Example, pad_encodings
+from plainloop.console import printable, say
 from plainloop.data.fields import Fields
 from plainloop.data.rows import RowSource
-from plainloop.errors import UserError
+from plainloop.errors import UserError, choices
 from plainloop.record import Record
 from plainloop.scores import Result, Scores
 from plainloop.tasks.labelled import LabelledTask
@@ -41,6 +42,7 @@ class Classification(LabelledTask):
     outputs = ("prediction", "confidence")
     head_suffix = "ForSequenceClassification"
     vector_size = 0  # Of labels that are written as a 0 or 1 for each class.
+    thresholds: dict[int, float] | None = None  # By class, from eval.threshold.
 
     def read_labels(self, fields: Fields) -> list[str]:
         values = fields.items("label") if is_list(fields.value("label")) else [fields.value("label")]
@@ -68,6 +70,7 @@ class Classification(LabelledTask):
         self.multi_label = own or any(is_list(fields.get("label")) for fields in first_rows)
         if self.multi_label and self.config.train.label_smoothing:
             raise UserError("train.label_smoothing is for one label per row, and these rows have lists. Set it to 0.")
+        self.thresholds = self._thresholds_by_id()
         self.rows_at_once = max(16, 200_000 // len(self.labels))  # A result holds every class's probability.
         if not self.has_tokenizer:
             return
@@ -78,6 +81,22 @@ class Classification(LabelledTask):
             self.tokenizer.eos_token_id,
         )
         self.pad_id = next((token for token in known if token is not None), 0)
+
+    def _thresholds_by_id(self) -> dict[int, float]:
+        given = self.config.eval.threshold
+        if given is None:
+            return {}
+        if not self.multi_label and (len(self.labels) != 2 or (isinstance(given, dict) and len(given) != 1)):
+            raise UserError(
+                "eval.threshold is for one of two classes, or for rows that have several labels. Remove it."
+            )
+        if isinstance(given, dict):
+            if unknown := given.keys() - self.label_ids.keys():
+                raise UserError(f"eval.threshold: '{min(unknown)}' is not one of {choices(min(unknown), self.labels)}")
+            return {self.label_ids[name]: threshold for name, threshold in given.items()}
+        if not self.multi_label:
+            say(printable(f"'{self.labels[1]}' is predicted from a probability of {given} on (eval.threshold)."))
+        return dict.fromkeys(range(len(self.labels)) if self.multi_label else [1], given)
 
     def fingerprint(self) -> list[Any]:
         return [*super().fingerprint(), self.multi_label, self.vector_size]
@@ -149,12 +168,18 @@ class Classification(LabelledTask):
         return Scores(loss * batch["labelled"], values={"probabilities": probabilities}, predictions=chosen)
 
     def join_results(self, examples: list[Example], results: list[Result]) -> Result:
-        """Classes get their names."""
+        """Any threshold is applied, and classes get their names."""
         result = super().join_results(examples, results)
         values = result["values"]
         if not isinstance(values.get("probabilities"), list):  # A subclass's `score` gives results of its own.
             return result
         chosen = result["prediction"]
         ids = [index for index, flag in enumerate(chosen) if flag] if self.multi_label else [chosen]
+        for index, threshold in (self.thresholds or {}).items():
+            is_reached = values["probabilities"][index] >= threshold
+            if self.multi_label:
+                ids = sorted({*ids, index} if is_reached else set(ids) - {index})
+            else:
+                ids = [index if is_reached else 1 - index]
         by_name = dict(zip(self.labels, values["probabilities"], strict=True))
         return result | {"prediction": self.names(ids), "values": values | {"probabilities": by_name}}

@@ -56,6 +56,11 @@ class LabelledTask(Task):
         given = [tidy(str(name)) for name in self.config.model.labels or []]
         if self.config.predicts and not own:
             raise UserError(f"'{self.config.model.name}' has no trained head for {self.config.task}. Train it first.")
+        if len(own) == 1 and not given:
+            raise UserError(
+                f"'{self.config.model.name}' has a head of one logit, and no classes. For a reranker, see "
+                "configs/reranker.yaml; for a number, configs/regression.yaml. For a new head, set model.labels."
+            )
         if own and not given and self.config.trains and self.needs_a_new_head(own, sources[0]):
             own = []
         if own and (not given or set(given) == set(own)):

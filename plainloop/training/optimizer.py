@@ -99,4 +99,5 @@ def learning_rate(options: Train, step: int, total_steps: int) -> float:
         return options.lr * step / warmup
     done = (step - warmup - 1) / (total_steps - warmup)
     shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+    shares["wsd"] = min(1, 5 * (1 - done))
     return options.lr * shares[options.schedule]

@@ -13,6 +13,7 @@ from plainloop.config import RunConfig
 from plainloop.data.sources import mix, open_source, open_sources
 from plainloop.data.split import split_sources
 from plainloop.errors import UserError
+from plainloop.startup.summary import rows_in_train
 
 TWO_STEPS = {"train__max_steps": 2}
 
@@ -102,7 +103,9 @@ def test_a_released_run_keeps_its_split(project):
     config = RunConfig.of(
         project.config(data__train=overlapping(project), data__eval={}, data__eval_fraction=0.3, data__split_seed=1)
     )
-    each = [split_sources([open_source(source, config, [])], 0.3, 1)[0][1] for source in config.data.train_sources]
+    each = [
+        split_sources([open_source(source, config, [])], 0.3, 1, None)[0][1] for source in config.data.train_sources
+    ]
     resumed = replace(config, earlier_run={"data": {"data.eval.heldout": mix(each).fingerprint}})
     assert open_sources(resumed, [])[1]["heldout"].fingerprint == mix(each).fingerprint
     assert open_sources(config, [])[1]["heldout"].fingerprint != mix(each).fingerprint
@@ -117,3 +120,48 @@ def test_an_empty_side_is_blamed_on_the_fraction(project, fraction, streaming, w
     (project.folder / "empty.jsonl").touch()
     with pytest.raises(UserError, match="it has no rows"):
         project.load(data__train=str(project.folder / "empty.jsonl"), data__eval_fraction=0.5)
+
+
+ASKED = {
+    "chat": ("causal_lm", lambda n, other: {"prompt": f"cat {n}", "completion": f"dog {other}"}),
+    "messages": ("causal_lm", lambda n, other: {"messages": chat(f"cat {n}", f"dog {other}")}),
+    "pairs": ("recipes.dpo.Preference", lambda n, o: {"chosen": chat(f"{n}", f"a {o}"), "rejected": chat(f"{n}", "b")}),
+    "classes": ("classification", lambda n, other: {"text": f"cat {n}", "label": "ab"[other % 2], "id": other}),
+    "retrieval": ("recipes.embedding.Embedding", lambda n, other: {"anchor": f"cat {n}", "positive": f"dog {other}"}),
+}
+
+
+def chat(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("case", ASKED)
+def test_rows_that_share_their_input_land_on_one_side(project, case, streaming):
+    task, row_of = ASKED[case]
+    rows = [row_of(n, other) for n in range(30) for other in range(1 + n % 3)]
+    project.keys |= {"task": task, "data__train": project.write("rows", rows), "data__streaming": streaming}
+    project.keys |= {"model__labels": ["a", "b"]} if case == "classes" else {}
+    _, train, sets = project.load(data__eval={}, data__eval_fraction=0.3)
+    inputs = [n for n in range(30) for _ in range(1 + n % 3)]
+    trained, held = ([inputs[example.index] for example in data] for data in (train, sets["heldout"]))
+    assert not set(trained) & set(held) and len(trained + held) == 60 and (streaming or 17 <= len(held) <= 19)
+
+    _, train, sets = project.load(data__eval=project.write("eval", [row_of(3, 7), row_of(40, 0)]))
+    assert rows_in_train(sets["eval"], train) == 1
+
+
+def test_rows_with_inputs_of_their_own_keep_their_sides_and_so_does_a_released_run(project):
+    def held_out(rows, **facts):
+        config = project.config(data__train=project.write("rows", rows), data__eval={}, data__eval_fraction=0.3)
+        source = open_source(config.data.train_sources[0], RunConfig.of(config), [])
+        [(_, by_rows)] = split_sources([source], 0.3, 0, None)
+        earlier = {"data": {"data.eval.heldout": by_rows.fingerprint}} if facts else {}
+        held = open_sources(RunConfig.of(config, earlier_run=earlier), ["prompt", "completion"])[1]["heldout"]
+        return [(own.fingerprint, [row.index for row in own]) for own in (held, by_rows)]
+
+    shared = [{"prompt": f"cat {n // 2}", "completion": f"dog {n}"} for n in range(40)]
+    for rows in (shared[::2], [row | {"prompt": "Write."} for row in shared]):
+        now, then = held_out(rows)
+        assert now == then
+    assert len(set(map(str, held_out(shared)))) == 2 and len(set(map(str, held_out(shared, resumed=True)))) == 1

@@ -103,3 +103,14 @@ def test_tool_calls_are_targets_and_their_results_are_not(project):
     assert text.count("[[") == 2 and "tool\nRESULT" in text
     with pytest.raises(UserError, match="leaves tool calls out"):
         show(project, rows)
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "recipes.dpo.Preference", "recipes.reward_model.RewardModel"])
+def test_a_started_answer_goes_on_in_the_same_turn(project, task):
+    prompt = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a red"}]
+    answers = {"completion": " dog"} if task == "causal_lm" else {"chosen": " dog", "rejected": " mat"}
+    loaded, data, _ = project.load(
+        task=task, data__train=project.write("rows", [{"prompt": prompt} | answers]), data__eval={}
+    )
+    shown = loaded.show(next(iter(data))).partition("assistant\n")[2]
+    assert shown.startswith("a red dog<|im_end|>" if "reward" in task else "a red[[ dog<|im_end|>]]")
