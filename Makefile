@@ -14,7 +14,7 @@ test-slow: .venv/requirements-dev.txt
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not soak" $(ARGS)
 
 soak: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
-soak: .venv/requirements-dev.txt
+soak: .venv/requirements-dev.txt .venv/firefox
 	PLAINLOOP_KILLS=20 PLAINLOOP_SOAK=50 $(BIN)/pytest --numprocesses 2 -rP -k "killed_at_random or soak"
 
 sweep: export PLAINLOOP_DATA ?= $(wildcard ../shared/data)
@@ -43,6 +43,9 @@ readers: .venv/transformers-4 .venv/ollama .venv/llama.cpp
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge '$(@F)=$(VERSION)=cpu*'
 .venv/ollama: VERSION = 0.24.0
 .venv/llama.cpp: VERSION = 9222
+
+.venv/firefox: | .venv/requirements-dev.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge firefox geckodriver
 
 # These two install nothing into .venv. docs/benchmarks.md describes them.
 gpu-check:

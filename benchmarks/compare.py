@@ -149,7 +149,7 @@ def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str
         model = f"--model.name={options.tools_model or _teach_calling(folder)}"
         return ["--config=configs/tools_grpo.yaml", model, f"--task_options={json.dumps(own)}", *steps]
     if work == "grpo":
-        rows = islice(read_json_lines(data_folder("gsm8k", "tickets") / "train.jsonl"), 4)
+        rows = islice(read_json_lines(data_folder("gsm8k", "sums") / "train.jsonl"), 4)
         file = _write(folder / "grpo.jsonl", ({"prompt": row.get("question") or row["prompt"]} for row in rows))
         flags += ["--task=recipes.grpo.GRPO", "--task_options.reward=benchmarks.rewards.by_chance"]
         return [*flags, f"--data.train={file}", "--train.batch_size=4", "--train.max_steps=1"]

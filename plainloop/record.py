@@ -31,16 +31,15 @@ class Record:
     seen: str | None = None  # Of such a row, the start and the end of what the model got.
     where: str = ""  # Its file and line, for messages.
     raw: Any = field(default_factory=NoneType)  # The text as it was written, with its thought and special tokens.
-    sample_parts: list[dict[str, Any]] | None = (
-        None  # Each sample's `raw` and `thought`, if any has more than its text.
-    )
+    sample_parts: list[dict[str, Any]] | None = None  # Each sample's `raw`, `thought` and `cut_off`, where they tell.
 
     def __post_init__(self) -> None:
         if self.raw is None and isinstance(self.prediction, str):
             self.raw = self.prediction
 
-    def with_prediction(self, prediction: Any, raw: str | None = None, thought: str | None = None) -> Self:
+    def with_prediction(self, prediction: Any, **parts: Any) -> Self:
         """The same row with another answer, such as one of its samples."""
         other = copy.copy(self)
-        other.prediction, other.raw, other.thought = prediction, raw or prediction, thought
+        other.prediction, other.raw, other.thought = prediction, parts.get("raw") or prediction, parts.get("thought")
+        other.cut_off = parts.get("cut_off", self.cut_off)
         return other

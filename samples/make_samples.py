@@ -139,6 +139,17 @@ def inbox(split: str, rows: list[dict[str, Any]]) -> None:
     write(f"inbox/{split}.jsonl", questions)
 
 
+def sums() -> None:
+    """No pair of numbers is on both sides."""
+    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100)], 340)
+    rows = [
+        {"prompt": f"What is {a} + {b}?", "completion": str(a + b), "carries": "yes" if a % 10 + b % 10 > 9 else "no"}
+        for a, b in pairs
+    ]
+    write("sums/train.jsonl", rows[:240])
+    write("sums/eval.jsonl", rows[240:])
+
+
 def products() -> None:
     """The worked chats have one wording. The questions have four, and one of those holds a number that is no factor."""
     wordings = {
@@ -169,15 +180,15 @@ def products() -> None:
 
 def after_examples(row: dict[str, Any]) -> dict[str, Any]:
     """Earlier turns show the form of an answer, so a model gives short ones from the start."""
-    shown = {"Refund me.": "billing", "No parcel yet.": "shipping", "It leaks.": "repairs"}
+    shown = {"Refund my mug.": "mug", "The sofa has not come yet.": "sofa"}
     turns = [turn for pair in shown.items() for turn in zip(("user", "assistant"), pair, strict=True)]
-    turns = [("system", "Name the team: billing, shipping or repairs."), *turns, ("user", row["prompt"])]
-    turns = [(role, f"{text} Team?" if role == "user" else text) for role, text in turns]
+    turns = [("system", "Name the product."), *turns, ("user", row["prompt"])]
     prompt = [{"role": role, "content": text} for role, text in turns]
-    return {"prompt": prompt, "completion": row["team"], "team": row["team"]}
+    return {"prompt": prompt, "completion": row["completion"].split(" | ")[1], "team": row["team"]}
 
 
 def main() -> None:
+    sums()
     products()
     shapes("train", 24)
     shapes("eval", 12)
@@ -188,7 +199,7 @@ def main() -> None:
         write(f"tagged/{split}.jsonl", tagged)
         for_recipes(split, rows)
         inbox(split, rows)
-        write(f"teams/{split}.jsonl", [after_examples(row) for row in rows])
+        write(f"products/{split}.jsonl", [after_examples(row) for row in rows])
         teams = sorted(WORDINGS)
         quiz = [
             {"prompt": f"Ticket: {r['prompt']}\nTeam:", "choices": teams, "label": teams.index(r["team"])} for r in rows

@@ -106,7 +106,7 @@ class SetMetrics:
     def with_parts(self, logged: Iterable[str]) -> dict[str, Metric]:
         """All metrics, and after one of the user's own, those of the `logged` keys that are its parts."""
         others = [key for key in logged if key not in self.by_key and key not in _RESERVED_KEYS]
-        found = {}
+        found: dict[str, Metric] = {}
         for key, metric in self.by_key.items():
             parts = [] if metric.is_built_in else [other for other in others if other.startswith(f"{key}_")]
             found |= dict.fromkeys([key, *parts], metric)

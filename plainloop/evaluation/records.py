@@ -31,8 +31,8 @@ def add_texts(task: Any, model: PreTrainedModel, batch: Batch, scores: Scores, r
             result.update(messages=samples[0].messages, episode=samples[0].episode)
         if count > 1:
             result["samples"] = [sample.text for sample in samples]
-        if count > 1 and any(sample.raw not in (None, sample.text) for sample in samples):
-            result["sample_parts"] = [{"raw": sample.raw, "thought": sample.thought} for sample in samples]
+        if count > 1 and any(sample.raw not in (None, sample.text) or sample.cut_off for sample in samples):
+            result["sample_parts"] = [{"raw": s.raw, "thought": s.thought, "cut_off": s.cut_off} for s in samples]
 
 
 def to_records(task: Task, rows: list[EncodedRow], results: list[Result], with_bytes: bool = False) -> list[Record]:

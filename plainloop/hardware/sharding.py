@@ -139,7 +139,7 @@ class Sharded(nn.Module):
         """The weights are gathered in the run's precision, and FSDP takes no part."""
         layers = shardable_layers(model) if self.by_layer else []
         left_sharded = {parameter for layer in layers for parameter in layer.parameters()}
-        shares = [p for p in model.parameters() if isinstance(p, DTensor) and p not in left_sharded]
+        shares: list[Any] = [p for p in model.parameters() if isinstance(p, DTensor) and p not in left_sharded]
         dtype = working_dtype(self.accelerator)
         whole = {share: parameter_like(share, share.detach().to(dtype).full_tensor()) for share in shares}
         with self._without_training_hooks(), replacing_parameters(model, whole), in_step(model):
@@ -159,7 +159,9 @@ class Sharded(nn.Module):
     @contextmanager
     def whole(self, model: nn.Module, folder: Path, with_frozen: bool = False) -> Iterator[None]:
         """The weights lie in a temporary file in `folder`. Those under an adapter come only `with_frozen`."""
-        wanted = [p for p in model.parameters() if isinstance(p, DTensor) and (with_frozen or is_own(model, p))]
+        wanted: list[Any] = [
+            p for p in model.parameters() if isinstance(p, DTensor) and (with_frozen or is_own(model, p))
+        ]
         with tempfile.TemporaryFile(dir=folder) if self.accelerator.is_main_process else nullcontext() as file:
             starts = {}
             for parameter in wanted:

@@ -30,7 +30,7 @@ from plainloop.notebook.held_model import name_held_model
 from plainloop.notebook.objects import name_objects
 from plainloop.privacy import masked
 from plainloop.reports.runs import Run
-from plainloop.reports.verdict import study_run
+from plainloop.reports.study import study_run
 from plainloop.runners.attention import has_packed_attention, use_packed_attention
 from plainloop.startup.model import load_model
 from plainloop.storage.checkpoint_files import list_checkpoints

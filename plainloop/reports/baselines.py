@@ -1,6 +1,7 @@
 """What a score is worth beside an answer that needs no model."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -26,11 +27,15 @@ class Answers:
         self.predictions: set[str] = set()  # The first few distinct ones.
         self.references: Counter[Any] = Counter()
         self.finds_entities = False
+        self.rankings: Counter[tuple[int, int]] = Counter()  # Rows, by their numbers of passages and of right ones.
+        self.classes: list[str] = []
 
     def watch(self, lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         for line in lines:
+            if "candidates" in (values := line.get("values", {})):
+                self.rankings[values["candidates"], len(values.get("ranks", [1]))] += 1
             if "prediction" in line and "reference" in line:
-                self._add(line["prediction"], line["reference"], line.get("values", {}))
+                self._add(line["prediction"], line["reference"], values)
             yield line
 
     def _add(self, prediction: Any, reference: Any, values: dict[str, Any]) -> None:
@@ -41,6 +46,7 @@ class Answers:
             self.references.update(reference)
             return
         self.kind = "choices" if "log_likelihoods" in values else "labels" if "probabilities" in values else "text"
+        self.classes = self.classes or list(values.get("probabilities", ()))
         if len(self.predictions) < 2:
             self.predictions.add(prediction if isinstance(prediction, str) else json.dumps(prediction))
         key = tuple(reference) if isinstance(reference, list) else reference
@@ -59,7 +65,13 @@ class Answers:
         return next(iter(self.predictions)) if len(self.predictions) == 1 else None
 
     def baseline(self, key: str, metric: Metric) -> Baseline | None:
-        """The score of always giving the commonest answer, by one of our own metrics."""
+        """For our own metrics: the score of a random order, or of always giving the commonest answer."""
+        if key in ("preference_accuracy", "auroc"):
+            return Baseline("a random order", 0.5)
+        if self.rankings and re.fullmatch(r"(recall|ndcg|mrr)_at_\d+", key):
+            return Baseline("a random order", self._of_a_random_order(metric))
+        if key == "average_precision" and len(self.classes) == 2 and self.classes[1] in self.references:
+            return Baseline("a random order", self.references[self.classes[1]] / self.references.total())
         if not self.references or len(self.references) > _MOST_DISTINCT:
             return None
         [(commonest, times)] = self.references.most_common(1)
@@ -78,3 +90,11 @@ class Answers:
         return Baseline(
             f"always guessing the commonest {'class' if self.kind == 'labels' else 'answer'}", metric.score(sums)
         )
+
+    def _of_a_random_order(self, metric: Metric) -> float:
+        """That is the score when all passages tie."""
+        total = 0.0
+        for (passages, right), rows in self.rankings.items():
+            values = {"rank": passages, "tied": passages - 1, "ranks": [[passages, passages - 1]] * right}
+            total += rows * metric.score(metric.count(Record(values=values)) or {})
+        return total / self.rankings.total()

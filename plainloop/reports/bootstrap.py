@@ -32,6 +32,11 @@ class Column:
     counts: sparse.csr_array  # [rows, keys]
     listed: list[Counts] | None  # In place of `counts`, for a whole-set metric.
 
+    def without(self, rows: set[int]) -> "Column":
+        kept = np.flatnonzero(~np.isin(self.rows, list(rows)))
+        listed = self.listed and [self.listed[number] for number in kept.tolist()]
+        return Column(self.rows[kept], self.keys, self.counts[kept], listed)
+
     def bounds(self, metric: Metric) -> tuple[float, float]:
         """The metric's own; or, if it says nothing and counts so many out of so many on each row, 0 and 1."""
         if metric.bounds is None and metric.score is ratio and self.keys == ["sum", "n"]:

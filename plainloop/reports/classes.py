@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from scipy import stats
@@ -14,22 +15,30 @@ from plainloop.labels import class_hits, entities
 class ClassScore:
     name: str
     true: int
-    predicted: int
-    hits: int
+    predicted: float  # Of several seeds, this and the hits are means.
+    hits: float
     before: "ClassScore | None" = None
     chance: float = 1.0  # That its recall would fall so far by chance, on these rows.
     fell: bool = False
     against: str = ""  # In a ranking, the entry that `chance` is against, with its hits.
-    hits_there: int = 0
+    hits_there: float = 0
+    seeds: "list[ClassScore]" = field(default_factory=list)
 
     @property
     def scores(self) -> dict[str, float]:
-        """As scikit-learn and seqeval have them: 0 where there is nothing to divide by."""
+        """As scikit-learn and seqeval have them: 0 where there is nothing to divide by. Of seeds, their mean."""
+        if self.seeds:
+            return {key: fmean(own.scores[key] for own in self.seeds) for key in self.seeds[0].scores}
         return {
             "precision": self.hits / max(self.predicted, 1),
             "recall": self.hits / max(self.true, 1),
             "f1": 2 * self.hits / max(self.predicted + self.true, 1),
         }
+
+    @property
+    def is_missed(self) -> bool:
+        """Whether it is never found, or seldom."""
+        return self.true > 0 and (not self.hits or (self.true >= 10 and self.hits <= self.true / 5))
 
     def to_json(self) -> dict[str, Any]:
         counts = {"name": self.name, "true": self.true, "predicted": self.predicted}
@@ -89,27 +98,45 @@ class Tally:
         return float(stats.binom.sf(fewer - 1, fewer + more, 0.5))
 
     def table(self, before: "Tally | None" = None) -> "ClassTable | None":
-        """The worst class comes first."""
-        _, predicted, true = self.entities if self.has_entities else self.labels
-        rows = [self.score(name) for name in sorted({*true, *predicted})]
-        for row in rows:
-            row.before = before.score(row.name) if before else None
+        table = pooled_table([self], [before] if before else [])
+        for row in table.rows if table else ():
             if before and row.before and row.hits < row.before.hits:
                 row.chance, row.hits_there = self.chance_of_fall(row.name, before), row.before.hits
-        rows.sort(key=lambda row: (not row.true, row.scores["f1"], -row.true))
-        return ClassTable("entities" if self.has_entities else self.unit, rows, self.pairs) if rows else None
+        return table
+
+
+def pooled_table(tallies: list[Tally], before: list[Tally]) -> "ClassTable | None":
+    """Of one run, or of an entry's seeds. The worst class comes first."""
+    names = {
+        name for own in tallies for counts in (own.entities if own.has_entities else own.labels) for name in counts
+    }
+    rows = [_pooled(name, tallies) for name in sorted(names)]
+    for row in rows if before else ():
+        row.before = _pooled(row.name, before)
+    rows.sort(key=lambda row: (not row.true, row.scores["f1"], -row.true))
+    unit = "entities" if tallies[0].has_entities else tallies[0].unit
+    return ClassTable(unit, rows, sum((own.pairs for own in tallies), Counter()), len(tallies)) if rows else None
+
+
+def _pooled(name: str, tallies: list[Tally]) -> ClassScore:
+    first, *others = each = [tally.score(name) for tally in tallies]
+    if not others:
+        return first
+    return ClassScore(
+        name, first.true, fmean(own.predicted for own in each), fmean(own.hits for own in each), seeds=each
+    )
 
 
 @dataclass
 class ClassTable:
     unit: str  # What is counted: rows, words or entities.
     rows: list[ClassScore]
-    pairs: Counter[tuple[str, str]]
+    pairs: Counter[tuple[str, str]]  # Summed over the seeds.
+    seeds: int = 1
 
     @property
     def missed(self) -> list[ClassScore]:
-        """The classes that are never right."""
-        return [row for row in self.rows if row.true and not row.hits]
+        return [row for row in self.rows if row.is_missed]
 
     def confusion(self, most: int) -> tuple[list[str], list[list[int]]] | None:
         """The commonest classes, and counts by true class (rows) and predicted class (columns)."""

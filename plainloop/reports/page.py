@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
@@ -16,11 +18,12 @@ from plainloop.privacy import without_folders
 from plainloop.reports import words
 from plainloop.reports.headline import headline
 from plainloop.reports.plots import COLOURS, chart, chart_together, common_scale
-from plainloop.reports.rows import MOST_LISTED, SHOWN_CLASSES, pick_rows
+from plainloop.reports.rows import MOST_LISTED, SHOWN_CLASSES, SHOWN_ROWS, Side, pick_rows
 from plainloop.reports.runs import Run
 from plainloop.reports.samples import latest_groups
 from plainloop.reports.seeds import band
-from plainloop.reports.verdict import MIN_ROWS, Comparison, Findings, name_of, study_run
+from plainloop.reports.study import study_run
+from plainloop.reports.verdict import MIN_ROWS, Comparison, Findings, Standing, name_of
 from plainloop.reports.views import Viewer
 from plainloop.reports.words import number
 from plainloop.storage.files import write_text
@@ -40,6 +43,7 @@ _OF_SAMPLES = {
     "unjudged": "share of samples that could not be judged",
     "kl": "KL for each token",
 }
+_LONGEST_WORD = 14
 _MOST_WARNED = 4  # Groups and classes of a set that get rows of their own.
 
 
@@ -52,12 +56,13 @@ def write_report(runs: list[Run], findings: Findings, page: Path) -> None:
     environment.filters |= {"number": number, "group_name": group_name, "counted": counted, "breakable": _breakable}
     environment.filters["without_folders"] = without_folders
     environment.globals |= {"words": words, "findings": findings, "colours": COLOURS, "most_classes": SHOWN_CLASSES}
-    environment.globals |= {"min_rows": MIN_ROWS, "headline": headline}
+    environment.globals |= {"min_rows": MIN_ROWS, "shown_rows": SHOWN_ROWS, "headline": headline(findings)}
     named = {standing.name: standing.run for standing in findings.ranking} or {runs[0].path.name: runs[0]}
     runs = list(named.values())
     names = [name for name in runs[0].steps if all(name in run.steps for run in runs)]
     html = environment.get_template("page.html").render(
         runs=named,
+        links={run: _link(run, page) for standing in findings.ranking for run in standing.runs},
         training=_training_charts(_entries(findings, runs)),
         sampled=latest_groups(runs[0]),
         sets=[
@@ -68,9 +73,16 @@ def write_report(runs: list[Run], findings: Findings, page: Path) -> None:
     write_text(page.with_suffix(".json"), json.dumps(_as_json(findings), indent=1, ensure_ascii=False))
 
 
+def _link(run: Run, page: Path) -> str | None:
+    own = run.path / "report.html"
+    return quote(Path(os.path.relpath(own, page.parent)).as_posix()) if own.exists() else None
+
+
 def _breakable(name: str) -> Markup:
-    """A long name may then break between its words, and not inside one."""
-    return Markup("<wbr>").join(re.split(r"(?<=[_/=])", str(name)))
+    """A long name may then break between its words, and inside one only if that is very long."""
+    pieces = re.split(r"(?<=[_/=\s-])", str(name))
+    long = Markup('<span class="long">{}</span>')
+    return Markup("<wbr>").join(long.format(piece) if len(piece) > _LONGEST_WORD else piece for piece in pieces)
 
 
 def _entries(findings: Findings, runs: list[Run]) -> list[list[Run]]:
@@ -84,7 +96,13 @@ def _as_json(findings: Findings) -> dict[str, Any]:
         "groups": [comparison.to_json() for comparison in findings.comparisons if comparison.group],
         "worse_groups": [comparison.to_json() | {"whole_set": whole} for comparison, whole in findings.alarms],
         "notes": findings.notes,
-        "answer": ". ".join(headline(findings)),
+        "answer": str(headline(findings)),
+        "steps": findings.steps,
+        "cuts": {
+            kind: vars(cuts) | {"rest": cuts.rest and cuts.rest.to_json()} for kind, cuts in findings.cuts.items()
+        },
+        "chance": findings.baseline and findings.baseline.score,
+        "thresholds": findings.thresholds,
         "score": findings.lead and name_of(findings.lead),
         "best_by": name_of(findings.key) if findings.key and findings.main else None,
         "best_step": findings.best_step,
@@ -95,6 +113,7 @@ def _as_json(findings: Findings) -> dict[str, Any]:
                 "run": standing.name,
                 "value": standing.value if math.isfinite(standing.value) else None,
                 "runs": [run.path.name for run in standing.runs],
+                "values": [value if math.isfinite(value) else None for value in standing.values],
                 "spread": standing.spread if len(standing.runs) > 1 else None,
                 "unfinished": any(run.is_unfinished for run in standing.runs),
                 "settings": standing.settings,
@@ -120,25 +139,25 @@ def _training_charts(entries: list[list[Run]]) -> list[dict[str, Any]]:
 def _describe_set(
     named: dict[str, Run], findings: Findings, name: str, most_charts: int, most_listed: int
 ) -> dict[str, Any]:
-    """Details set the latest step beside the first, or the winner beside the runner-up."""
-    (own, run), *others = named.items()
-    steps = run.steps[name]
-    changes = [c for c in findings.latest if c.set == name and (not c.runs or c.runs[0] == others[0][0])]
+    """Details set the model to use beside the first evaluation, or the winner beside the runner-up."""
+    (_, run), *others = named.items()
+    steps = list(dict.fromkeys([run.steps[name][0], findings.steps.get(name, run.steps[name][-1])]))
+    changes = [c for c in findings.described if c.set == name and (not c.runs or c.runs[0] == others[0][0])]
     keys = [key for set_name, key in findings.bounds if set_name == name]
     if not any(value for each in named.values() for _, value in each.curve((name, (), "cut_off"))):
         keys, changes = [key for key in keys if key != "cut_off"], [c for c in changes if c.metric != "cut_off"]
     keys.sort(key=lambda key: (name, (), key) != findings.lead)
-    titles = (
-        [f"step {step}" for step in dict.fromkeys([steps[0], steps[-1]])] if run.facts["total_steps"] else ["output"]
-    )
-    earlier = (run, steps[0]) if len(steps) > 1 else None
-    if others:
-        titles, earlier = [others[0][0], own], (others[0][1], others[0][1].steps[name][-1])
+    titles = [f"step {step}" for step in steps] if run.facts["total_steps"] else ["output"]
+    sides: list[Side] = [[(title, run, step)] for title, step in zip(titles, steps, strict=False)]
+    if findings.ranking:
+        titles = [standing.name for standing in findings.ranking[1::-1]]
+        sides = [_evaluations(standing, name) for standing in findings.ranking[1::-1]]
+    earlier, later = sides if len(sides) == 2 else ([], sides[0])
     at_zero = {c.metric for c in changes if not c.group and c.before == c.after == 0}  # These cannot rank rows.
     rows = pick_rows(
         name,
         earlier,
-        (run, steps[-1]),
+        later,
         sorted(keys, key=at_zero.__contains__),
         _warned(findings, name),
         {key: findings.bounds[name, key] for key in keys},
@@ -158,19 +177,26 @@ def _describe_set(
         "titles": titles,
         "rows": run.evaluations(name)[-1]["examples"],
         "changes": [change for change in changes if not change.group],
+        "last": {
+            c.metric: c for c in findings.overall if c.set == name and c.against == "latest" and c.steps[1] > steps[-1]
+        },
         "alone": [(name, (), key) for key in keys if len(findings.curves.get((name, (), key), [])) == 1],
         "charts": [found for key in keys if (found := _whole_chart(list(named.values()), findings, (name, (), key)))],
         "by_metric": by_metric,
         "picked": rows,
-        "view": rows and Viewer(run, name, rows, titles).view,
+        "view": rows and Viewer(run, name, rows).view,
         "file": f"{run.path.name}/predictions/{name}/step-{steps[-1]:06d}.jsonl",
     }
+
+
+def _evaluations(standing: Standing, set_name: str) -> Side:
+    return [(name, run, run.steps[set_name][-1]) for name, run in zip(standing.names, standing.runs, strict=True)]
 
 
 def _warned(findings: Findings, name: str) -> list[GroupKey]:
     groups = [c.key[1] for c in words.setbacks(findings) if c.set == name and c.group and not c.is_slight]
     classes = (
-        [(None, row.name) for row in findings.classes[name].rows if row.fell or (row.true and not row.hits)]
+        [(None, row.name) for row in findings.classes[name].rows if row.fell or row.is_missed]
         if name in findings.classes
         else []
     )
@@ -180,12 +206,14 @@ def _warned(findings: Findings, name: str) -> list[GroupKey]:
 
 def _whole_chart(runs: list[Run], findings: Findings, key: tuple[str, GroupKey, str]) -> dict[str, Any] | None:
     bounds = findings.bounds[key[0], key[2]]
+    chance = findings.baseline.score if findings.baseline and key == findings.lead else None
+    about = {"title": key[2], "has_chance": chance is not None}
     if findings.ranking:
         each = [band([run.curve(key) for run in entry]) for entry in _entries(findings, runs)]
-        return {"title": key[2], "svg": chart_together(each, bounds)} if max(map(len, each)) > 1 else None
+        return about | {"svg": chart_together(each, bounds, chance)} if max(map(len, each)) > 1 else None
     if len(points := findings.curves[key]) < 2:
         return None
-    return {"title": key[2], "svg": chart(points, best=findings.best_step, bounds=bounds), "banded": True}
+    return about | {"svg": chart(points, best=findings.best_step, bounds=bounds, chance=chance), "banded": True}
 
 
 def _group_charts(findings: Findings, keys: list[Any], changes: list[Comparison]) -> list[dict[str, Any]]:
@@ -206,7 +234,8 @@ def _group_charts(findings: Findings, keys: list[Any], changes: list[Comparison]
 
 
 def summarize(findings: Findings) -> str:
-    lines = [printable(". ".join(headline(findings)))]
+    said = headline(findings)
+    lines = [printable(f"{said.title}. {said.sentence}"), *(printable(f"- {caveat}") for caveat in said.caveats)]
     if findings.ranking:
         lines.append(table(_ranking_table(findings)))
     elif findings.overall:
@@ -214,13 +243,13 @@ def summarize(findings: Findings) -> str:
     else:
         lines += _scores_alone(findings)
     worse = printable(f"{findings.ranking[0].name} is worse") if findings.ranking else "Worse"
-    said = [f"{worse}{', slightly' * c.is_slight}: {words.setback(c)}" for c in words.setbacks(findings)]
-    said += [f"{worse}: {sentence}." for sentence in words.fallen_classes(findings)]
-    said = said if len(said) <= 8 else [*said[:7], f"{worse}: {len(said) - 7} more, on the page."]
+    notes = [f"{worse}{', slightly' * c.is_slight}: {words.setback(c)}" for c in words.setbacks(findings)]
+    notes += [f"{worse}: {sentence}." for sentence in words.fallen_classes(findings)]
+    notes = notes if len(notes) <= 8 else [*notes[:7], f"{worse}: {len(notes) - 7} more, on the page."]
     missed = f"Missed by {findings.run.path.name}" if findings.ranking and findings.run else "Missed"
-    said += [f"{missed}: {sentence}." for sentence in words.missed_classes(findings)]
-    said += [f"Note: in {name}, {text}." for name, texts in findings.caveats.items() for text in texts]
-    return "\n".join([*lines, *map(printable, said + findings.notes)])
+    notes += [f"{missed}: {sentence}." for sentence in words.missed_classes(findings)]
+    notes += [f"Note: in {name}, {text}." for name, texts in findings.caveats.items() for text in texts]
+    return "\n".join([*lines, *map(printable, notes + findings.notes)])
 
 
 def _scores_alone(findings: Findings) -> list[str]:
@@ -239,11 +268,9 @@ def _with_interval(change: Comparison) -> str:
 
 def _verdict_table(findings: Findings) -> list[list[Any]]:
     rows: list[list[Any]] = [["set", "metric", "steps", "before", "after", "difference [95% interval]", "verdict"]]
-    latest = {c.key: c.steps for c in findings.overall if c.against != "best"}
-    for c in findings.overall:
-        is_idle = c.metric == "cut_off" and (c.against == "best" or c.before == c.after == 0)
-        if not is_idle and (c.against != "best" or c.steps != latest[c.key]):
-            steps = f"{c.steps[0]} -> {c.steps[1]}" + (" (its peak)" if c.against == "best" else "")
+    for c in sorted(findings.overall, key=lambda c: (list(findings.steps).index(c.set), c.steps[1])):
+        if not (c.metric == "cut_off" and c.before == c.after == 0):
+            steps = f"{c.steps[0]} -> {c.steps[1]}" + (" (best/)" if c.against == "best" else "")
             rows.append(
                 [c.set, c.metric, steps, number(c.before), number(c.after), _with_interval(c), words.verdict(c)]
             )

@@ -27,10 +27,14 @@ def chart(
     best: int | None = None,
     bounds: Range = _ANY,
     scale: Range | None = None,
+    chance: float | None = None,
 ) -> str:
     """A curve by step with its interval, and a ring at the `best` step. `behind` is drawn in grey, for comparison."""
     text = io.StringIO()
-    with _axes(text, [point[0] for point in points], scale or common_scale([points, behind or []], bounds)) as axes:
+    with _axes(
+        text, [point[0] for point in points], scale or common_scale([points, behind or [], _level(chance)], bounds)
+    ) as axes:
+        _draw_chance(axes, chance)
         if behind:
             axes.plot(*_thin(behind)[:2], color="#999999", linewidth=1, linestyle="--")
         steps, values, margins = _thin(points)
@@ -42,10 +46,12 @@ def chart(
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def chart_together(curves: Sequence[list[Point]], bounds: Range = _ANY) -> str:
+def chart_together(curves: Sequence[list[Point]], bounds: Range = _ANY, chance: float | None = None) -> str:
     """A curve for each run, in the order of COLOURS. Past those they repeat, dashed. One point is a level line."""
     text = io.StringIO()
-    with _axes(text, sorted({point[0] for curve in curves for point in curve}), common_scale(curves, bounds)) as axes:
+    scale = common_scale([*curves, _level(chance)], bounds)
+    with _axes(text, sorted({point[0] for curve in curves for point in curve}), scale) as axes:
+        _draw_chance(axes, chance)
         for index, points in reversed(list(enumerate(curves))):
             style = {"color": COLOURS[index % len(COLOURS)], "linestyle": "-" if index < len(COLOURS) else "--"}
             if len(points) == 1:
@@ -58,6 +64,15 @@ def chart_together(curves: Sequence[list[Point]], bounds: Range = _ANY) -> str:
                     axes.fill_between(steps, low, high, color=style["color"], alpha=0.15, linewidth=0, gid="band")
                 axes.plot(steps, values, linewidth=1.2 if index else 2, marker=marker, clip_on=False, **style)
     return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _level(chance: float | None) -> list[Point]:
+    return [] if chance is None else [(0, chance, 0)]
+
+
+def _draw_chance(axes: Any, chance: float | None) -> None:
+    if chance is not None:
+        axes.axhline(chance, color="#8a6100", linewidth=1.2, linestyle=":", gid="chance")
 
 
 def common_scale(curves: Sequence[list[Point]], bounds: Range) -> Range:

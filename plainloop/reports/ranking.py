@@ -1,8 +1,9 @@
 """Several runs on the same rows: which is best at its latest evaluation, and which cannot be told from it."""
 
+import copy
 import json
 import math
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -11,11 +12,13 @@ from scipy import stats
 from plainloop.errors import UserError, choices
 from plainloop.hashes import digest
 from plainloop.privacy import without_folders
+from plainloop.reports.baselines import Answers
 from plainloop.reports.bootstrap import MAX_BLOCKS, Column, Estimate, read_columns
-from plainloop.reports.classes import ClassTable, Tally
+from plainloop.reports.classes import ClassTable, Tally, pooled_table
+from plainloop.reports.cuts import CutRows
 from plainloop.reports.runs import Run
 from plainloop.reports.seeds import UNTESTED, entries_of, entry_names, mean_of, standard_error
-from plainloop.reports.verdict import DRAWS, MIN_ROWS, Comparison, Findings, Key, SetRows, Standing, name_of
+from plainloop.reports.verdict import DRAWS, MIN_ROWS, Comparison, Findings, Key, SetRows, Standing, find_cuts, name_of
 from plainloop.source_code import changed_code
 
 
@@ -29,27 +32,41 @@ def rank_runs(runs: list[Run], by: str | None = None) -> Findings:
     [deciding] = [shared for shared in sets if shared.name == key[0]]
     values, sign = deciding.values(key), -1 if deciding.metrics[key[2]].higher_is_better else 1
 
-    standings, middles = [], []
+    standings = []
     for entry, name in zip(entries, names, strict=True):
-        middles.append(sorted(entry, key=values.__getitem__)[len(entry) // 2])
         shown = dict(settings[entry[0]])
         if "seed" in shown:
             shown["seed"] = ", ".join(settings[index]["seed"] for index in entry)
         own = [values[index] for index in entry]
-        standings.append(Standing(name, runs[middles[-1]], fmean(own), shown, None, [runs[n] for n in entry], own))
+        standings.append(Standing(name, runs[entry[0]], fmean(own), shown, None, [runs[n] for n in entry], own))
+        standings[-1].names = [run_names[index] for index in entry]
     order = sorted(range(len(entries)), key=lambda n: (math.isnan(standings[n].value), sign * standings[n].value))
     winner, *others = order
     findings.ranking, findings.run = [standings[n] for n in order], standings[winner].run
     tail = _tail(len(entries), min(len(deciding.rows.members[key[1]]), MAX_BLOCKS))
+
+    def behind(other: int, left_out: set[int]) -> Comparison | None:
+        found = deciding.without(left_out).compare(entries, names, (winner, other), [key[2]], only=key[1])
+        for change in found:
+            change.judge(_tail(len(entries), round(change.with_seeds[1]) + 1) if change.with_seeds else tail)
+        return next(iter(found), None)
+
     for other in others:
         for shared in sets:
             pair = (0, 1) if len(entries) == 2 else (other, winner)
             findings.comparisons += shared.compare(entries, names, pair, shared.metrics)
-        [behind] = deciding.compare(entries, names, (winner, other), [key[2]], only=key[1])
-        behind.judge(_tail(len(entries), round(behind.with_seeds[1]) + 1) if behind.with_seeds else tail)
-        standings[other].behind = behind
+        standings[other].behind = behind(other, set())
+    if others:
+        sides = [[deciding.cuts[index] for index in entries[side]] for side in (winner, others[0])]
+        compared = deciding.rows.resamplers(*(columns[key[2]] for columns in deciding.columns))[key[1]].rows
+        findings.cuts = find_cuts(key[2], deciding.metrics[key[2]], sides, compared, partial(behind, others[0]))
+    if not key[1]:
+        findings.baseline = deciding.answers.baseline(key[2], deciding.metrics[key[2]])
     for shared in sets:
-        if table := shared.tallies[middles[winner]].table(shared.tallies[middles[others[0]]] if others else None):
+        first, second = (
+            [shared.tallies[index] for n in side for index in entries[n]] for side in ([winner], others[:1])
+        )
+        if table := pooled_table(first, second):
             findings.classes[shared.name] = table
             shared.test_classes(table, entries[winner], {names[other]: entries[other] for other in others})
         for name, metric in shared.metrics.items():
@@ -90,9 +107,12 @@ class _SharedSet:
             self.rows.labels.labels |= other.labels.labels
         self._known: dict[Key, list[Estimate]] = {}
         self.tallies = [Tally() for _ in runs]
+        self.cuts, self.answers = [CutRows() for _ in runs], Answers()
+        lines = [run.predictions(name, step) for run, step in zip(runs, self.steps, strict=True)]
+        lines[0] = self.answers.watch(lines[0])
+        watched = zip(lines, self.tallies, self.cuts, strict=True)
         self.columns: list[dict[str, Column]] = [
-            read_columns(tally.watch(run.predictions(name, step)))
-            for run, step, tally in zip(runs, self.steps, self.tallies, strict=True)
+            read_columns(cuts.watch(tally.watch(own))) for own, tally, cuts in watched
         ]
         everywhere = set.intersection(*map(set, self.columns))
         for key in sorted(set.union(*map(set, self.columns)) - everywhere):
@@ -112,6 +132,14 @@ class _SharedSet:
             for option in ("normalizer", "answer_pattern", "answer_match")
             if "cut_off" in everywhere and len({getattr(run.config.eval, option) for run in runs}) > 1
         ]
+
+    def without(self, rows: set[int]) -> "_SharedSet":
+        if not rows:
+            return self
+        other = copy.copy(self)
+        other.columns = [{key: column.without(rows) for key, column in columns.items()} for columns in self.columns]
+        other._known = {}
+        return other
 
     def keys(self) -> list[Key]:
         found = [(key, self.rows.resamplers(*(columns[key] for columns in self.columns))) for key in self.metrics]
@@ -161,7 +189,7 @@ class _SharedSet:
                 chance = max(own.chance_of_fall(row.name, other) for own, other in pairs)
                 if chance < row.chance:
                     row.chance, row.against = chance, name
-                    row.hits_there = round(fmean(self.tallies[other].score(row.name).hits for other in entry))
+                    row.hits_there = fmean(self.tallies[other].score(row.name).hits for other in entry)
 
 
 def _shared_sets(runs: list[Run], notes: list[str]) -> list[str]:
@@ -225,7 +253,7 @@ def _short_texts(values: list[Any]) -> list[str]:
 
 
 def _caveats(runs: list[Run], names: list[str], set_name: str) -> list[str]:
-    each = {name: run.caveats(set_name) for run, name in zip(runs, names, strict=True)}
+    each = {name: run.caveats(set_name, run.steps[set_name][-1]) for run, name in zip(runs, names, strict=True)}
     having = {text: [name for name in names if text in each[name]] for texts in each.values() for text in texts}
     return [text if found == names else f"{text} (in {', '.join(found)})" for text, found in having.items()]
 

@@ -88,26 +88,26 @@ class Run:
         first_loss = next((score for score in scores.values() if score[2] == "loss"), None)
         return scores.get(itself_or_first_part(wanted or "", scores), first_loss)
 
-    def caveats(self, set_name: str) -> list[str]:
-        """Whatever qualifies the set's latest scores."""
-        line, options = self.evaluations(set_name)[-1], self.config.eval.generate
-        rows = line["examples"]
-        found = [f"{line['truncated']} of {rows} rows were truncated"] if line.get("truncated") else []
-        read = rows + sum(line.get(kind, 0) for kind in ("dropped", "no_target", "bad"))
+    def caveats(self, set_name: str, step: int) -> list[str]:
+        """Whatever qualifies the set's scores at this step, or its first evaluation beside them."""
+        first, *_ = lines = self.evaluations(set_name)
+        line, options = next(own for own in lines if own["step"] == step), self.config.eval.generate
+        rows = counted(line["examples"], "row")
+        found = [f"{line['truncated']} of {rows} got truncated"] if line.get("truncated") else []
+        read = counted(line["examples"] + sum(line.get(kind, 0) for kind in ("dropped", "no_target", "bad")), "row")
         causes = {"dropped": "too long", "no_target": "having no target", "bad": "unreadable"}
-        found += [
-            f"{line[kind]} of {read} rows were left out as {cause}" for kind, cause in causes.items() if line.get(kind)
-        ]
-        if line.get("cut_off"):
-            found.append(f"{line['cut_off']:.0%} of the texts were cut off at {options.max_new_tokens} new tokens")
+        found += [f"{line[kind]} of {read} got left out as {cause}" for kind, cause in causes.items() if line.get(kind)]
+        if shares := {own["step"]: own["cut_off"] for own in (first, line) if own.get("cut_off")}:
+            each = [f"{share:.0%}" + f" at step {at}" * (len(lines) > 1) for at, share in shares.items()]
+            found.append(f"texts got cut off at {counted(options.max_new_tokens or 0, 'new token')}: {', '.join(each)}")
         if line.get("unjudged"):
-            found.append(f"the reward failed on {line['unjudged']} of {rows} rows, which its score leaves out")
+            found.append(f"the reward failed on {line['unjudged']} of {rows}, which its score leaves out")
         if any(line.get("episodes", {}).get(name) for name in ("failed_calls", "cut_results")):
             found.append(describe_episodes(line["episodes"]))
-        if "cut_off" in line and (options.max_rows or rows) < rows:
-            found.append(f"text was generated for the first {options.max_rows} of {rows} rows")
+        if "cut_off" in line and (options.max_rows or line["examples"]) < line["examples"]:
+            found.append(f"text was generated for the first {options.max_rows} of {rows}")
         if seen := self.facts.get("rows_in_train", {}).get(set_name):
-            found.append(f"{seen} of {rows} rows have an input that is also in the training data")
+            found.append(f"the input of {seen} of {rows} is also in the training data")
         return found
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,17 +15,15 @@ from plainloop.evaluation.results import flat_name
 from plainloop.evaluation.scoreboard import GroupKey
 from plainloop.labels import OVER_CLASSES, GroupLabels
 from plainloop.reports.baselines import Answers, Baseline
-from plainloop.reports.bootstrap import UNBOUNDED, Column, Estimate, Resampler, margin, read_columns
-from plainloop.reports.classes import ClassScore, ClassTable, Tally
+from plainloop.reports.bootstrap import UNBOUNDED, Column, Estimate, Resampler, margin
+from plainloop.reports.classes import ClassScore, ClassTable
+from plainloop.reports.cuts import KINDS, CutRows
 from plainloop.reports.runs import Run
 from plainloop.reports.seeds import spread
-from plainloop.training.progress import BestScore, Progress
 
 DRAWS = 1000  # For verdicts.
-CURVE_DRAWS = 100  # For the bands around curves.
 MIN_ROWS = 10  # Fewer are too few to judge.
 FALSE_ALARMS = 0.05  # The chance that a report calls any group worse when none is.
-MOST_GROUP_CURVES = 40
 Key = tuple[str, GroupKey, str]  # A score: its set, its group and its metric.
 
 
@@ -34,7 +33,7 @@ class Comparison:
     group: dict[str, str | None]
     metric: str
     higher_is_better: bool
-    against: str  # "latest", "best", or "other run"
+    against: str  # The later side: "latest"; "best", if that is an earlier step; or "other run".
     steps: tuple[int, int]
     rows: int
     before: float
@@ -87,16 +86,27 @@ class Comparison:
 
 
 @dataclass
+class Cuts:
+    """How far a limit touched the headline's comparison."""
+
+    rows: int
+    counts: tuple[int, int]  # On each side.
+    touched: int  # On either.
+    rest: Comparison | None  # On the other rows.
+
+
+@dataclass
 class Standing:
     """An entry's rank among several: one run, or those that differ only in their seed."""
 
     name: str
-    run: Run  # Of several, the one whose score is in the middle.
+    run: Run  # The first of its runs.
     value: float  # Their mean.
     settings: dict[str, str]  # Its value of each key on which the runs differ.
     behind: Comparison | None = None  # From the winner to this run.
     runs: list[Run] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # Each run's score.
+    names: list[str] = field(default_factory=list)  # And its name.
 
     @property
     def spread(self) -> float:
@@ -121,9 +131,12 @@ class Findings:
     beside: list[Comparison] = field(default_factory=list)  # That set's other scores, over the steps of `main`.
     answers: Answers | None = None  # The predictions that the leading score is from.
     baseline: Baseline | None = None
+    cuts: dict[str, Cuts] = field(default_factory=dict)  # By kind, those that touch the headline's comparison.
+    steps: dict[str, int] = field(default_factory=dict)  # By set, the step that is described: best/'s, or the latest.
+    thresholds: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # By set, for two classes.
 
     def judge(self, tail: float = 0.025) -> "Findings":
-        """Whole sets get 95% intervals. Groups and classes share the chance of a false alarm (Bonferroni)."""
+        """`tail` is for whole sets. Groups and classes share the chance of a false alarm (Bonferroni)."""
         groups = sum(1 for comparison in self.comparisons if comparison.group and comparison.rows >= MIN_ROWS)
         classes = self.tested_classes
         shared_tail = min(tail, FALSE_ALARMS / max(groups + len(classes) * max(len(self.ranking) - 1, 1), 1))
@@ -148,14 +161,17 @@ class Findings:
     @property
     def alarms(self) -> list[tuple[Comparison, str]]:
         """Each group that got worse, with the verdict on its whole set."""
-        whole = {(c.set, c.metric, c.runs): c.verdict for c in self.overall if c.against != "best"}
-        return [(c, whole[c.set, c.metric, c.runs]) for c in self.comparisons if c.group and c.verdict == "worse"]
+        whole = {(c.set, c.metric, c.runs, c.steps): c.verdict for c in self.overall}
+        return [
+            (c, whole[c.set, c.metric, c.runs, c.steps]) for c in self.comparisons if c.group and c.verdict == "worse"
+        ]
 
     @property
-    def latest(self) -> list[Comparison]:
-        """Those that end in the latest step, or in the winner."""
+    def described(self) -> list[Comparison]:
+        """Those that end in the model that the page describes: best/, or the winner."""
         if not self.ranking:
-            return [c for c in self.comparisons if c.against != "best"]
+            at_best = {c.key for c in self.comparisons if c.against == "best"}
+            return [c for c in self.comparisons if c.against == "best" or c.key not in at_best]
         return [c.turned() if c.runs and c.runs[0] == self.ranking[0].name else c for c in self.comparisons]
 
 
@@ -196,8 +212,7 @@ class SetRows:
         against: str,
         only: GroupKey | None = None,
     ) -> list[Comparison]:
-        """For every group, or `only` one. Against the best step, for the whole set."""
-        only = () if only is None and against == "best" else only
+        """For every group, or `only` one."""
         bounds = max((column.bounds(metric) for column in columns), key=lambda ends: ends[1] - ends[0])
         comparisons = []
         for group_key, resampler in self.resamplers(*columns).items():
@@ -224,125 +239,18 @@ def name_of(key: Key) -> str:
     return flat_name(key[0], dict([key[1]] if key[1] else []), key[2])
 
 
-def study_run(run: Run) -> Findings:
-    """The first evaluation against the latest and the best, and every curve. Each predictions file is read once."""
-    findings = Findings(run=run, key=run.deciding_score())
-    findings.lead = _leading_score(run, findings.key)
-    findings.best_step = _best_step(run, findings.key)
-    for name, steps in run.steps.items():
-        _study_set(run, name, findings)
-        findings.caveats[name] = run.caveats(name)
-        if steps[0] != 0 and len(steps) > 1:
-            findings.notes.append(f"{name} was not evaluated at step 0, so step {steps[0]} is the baseline.")
-    findings.notes += run.code_notes()
-    return findings.judge()
-
-
-def _leading_score(run: Run, deciding: Key | None) -> Key | None:
-    """That of checkpoint.best, if it judges the output; or else the first that does, on that set before any other."""
-    keys: list[Key] = []
-    for name in sorted(run.steps, key=lambda name: not deciding or name != deciding[0]):
-        own = sorted(run.metrics(name), key=lambda key: key != "reward")  # The sum, before its parts.
-        keys += [(name, (), key) for key in own if key != "cut_off"]
-    keys = [key for key in [*filter(None, [deciding]), *keys] if run.curve(key)]
-    on_output = [key for key in keys if judges_output(key[2], run.metrics(key[0])[key[2]])]
-    if run.facts["total_steps"] and deciding:  # Another set may only be watched, as for forgetting.
-        on_output = [
-            key for key in on_output if key[0] == deciding[0] and len(run.curve(key)) >= len(run.steps[key[0]][:2])
-        ]
-    return next(iter(on_output or keys), None)
-
-
-def _best_step(run: Run, key: Key | None) -> int | None:
-    """As best/ is picked."""
-    if not key or not (curve := run.curve(key)):
-        return None
-    tie_breaker = "loss" if not (run.config.checkpoint.best or run.facts.get("best_by_loss", True)) else None
-    best, progress = BestScore("score", run.metrics(key[0])[key[2]].higher_is_better, tie_breaker), Progress()
-    losses = dict(run.curve((key[0], (), "loss")))
-    for progress.step, score in curve:
-        progress.note_evaluation({"score": score, "loss": losses.get(progress.step, math.inf)}, best)
-    return curve[0][0] if progress.best_step is None else progress.best_step
-
-
-def _study_set(run: Run, name: str, findings: Findings) -> None:
-    steps, deciding, lead = run.steps[name], findings.key, findings.lead
-    rows, metrics = SetRows(run, name, steps[0]), run.metrics(name)
-    drawn = sorted(rows.members, key=lambda group_key: -len(rows.members[group_key]))
-    if len(steps) > 1 and len(drawn) > MOST_GROUP_CURVES + 1:
-        drawn = drawn[: MOST_GROUP_CURVES + 1]
-        findings.notes.append(f"{name}: curves are drawn for the {MOST_GROUP_CURVES} largest groups.")
-    tallies = {steps[0]: Tally(), steps[-1]: Tally()}
-    kept: dict[Key, dict[str, tuple[int, Column, float]]] = defaultdict(dict)  # The first, latest and best.
-    led = [step for step, _ in run.curve(lead)] if lead and lead[0] == name else []
-    ends: dict[int, dict[str, Column]] = {}  # The headline's two evaluations.
-    if led:
-        ends = {led[0]: {}, findings.best_step if findings.best_step in led[1:] else led[-1]: {}}  # type: ignore[dict-item]
-    for step in steps:
-        lines = run.predictions(name, step)
-        if ends and step == max(ends):
-            findings.answers = Answers()
-            lines = findings.answers.watch(lines)
-        for metric_name, column in read_columns(tallies[step].watch(lines) if step in tallies else lines).items():
-            if step in ends:
-                ends[step][metric_name] = column
-            metric, bounds = metrics[metric_name], column.bounds(metrics[metric_name])
-            findings.bounds[name, metric_name] = (
-                bounds if findings.bounds.get((name, metric_name), bounds) == bounds else UNBOUNDED
-            )
-            for group_key, resampler in rows.resamplers(column).items():
-                key = (name, group_key, metric_name)
-                if key != deciding and (group_key not in drawn or rows.misleads(group_key, metric_name)):
-                    continue
-                estimate = resampler.estimate(metric, column, CURVE_DRAWS if len(steps) > 1 or group_key else DRAWS)
-                findings.sizes[key] = estimate.rows
-                findings.curves.setdefault(key, []).append(
-                    (step, estimate.value, margin(estimate.draws, estimate.rows))
-                )
-                if not group_key:
-                    merit = estimate.value if metric.higher_is_better else -estimate.value
-                    _keep(kept[key], (step, column, -math.inf if math.isnan(merit) else merit))
-
-    for (_, _, metric_name), found in kept.items():
-        first, before, _ = found["first"]
-        for against in ("latest", "best"):
-            step, after, _ = found[against]
-            if step != first:
-                sides = (before, after), (first, step)
-                findings.comparisons += rows.compare(metric_name, metrics[metric_name], *sides, against)
-    if lead and ends:
-        _study_lead(findings, lead, rows, metrics, ends)
-    if table := tallies[steps[-1]].table(tallies[steps[0]] if len(steps) > 1 else None):
-        findings.classes[name] = table
-
-
-def _study_lead(
-    findings: Findings, lead: Key, rows: SetRows, metrics: dict[str, Metric], ends: dict[int, dict[str, Column]]
-) -> None:
-    _, group_key, lead_name = lead
-    if group_key:  # The answers are those of the whole set.
-        findings.answers = None
-    if findings.answers:
-        findings.baseline = findings.answers.baseline(lead_name, metrics[lead_name])
-    if len(ends) < 2:
-        return
-    (first, before), (last, after) = ends.items()
-    for name in [
-        name for name in before if (name in after and name not in ("cut_off", "perplexity")) or name == lead_name
-    ]:
-        if not rows.misleads(group_key, name) or name == lead_name:
-            against = "best" if last == findings.best_step else "latest"
-            found = rows.compare(name, metrics[name], (before[name], after[name]), (first, last), against, group_key)
-            for comparison in found:
-                comparison.judge(0.025)
-            if name == lead_name:
-                findings.main = next(iter(found), None)
-            else:
-                findings.beside += found
-
-
-def _keep(kept: dict[str, tuple[int, Column, float]], evaluation: tuple[int, Column, float]) -> None:
-    kept["latest"] = evaluation
-    kept.setdefault("first", evaluation)
-    if evaluation[2] > kept.setdefault("best", evaluation)[2]:  # In a tie the earliest is best, as for best/.
-        kept["best"] = evaluation
+def find_cuts(
+    key: str,
+    metric: Metric,
+    sides: list[list[CutRows]],
+    rows: np.ndarray,
+    compare_without: Callable[[set[int]], Comparison | None],
+) -> dict[str, Cuts]:
+    """`sides` has each side's evaluations, and `rows` the positions of those that are compared."""
+    found = {}
+    reads_answers = judges_output(key, metric) and metric.reads_text
+    for kind in KINDS if reads_answers else ["truncated"]:
+        first, second = (set(rows.tolist()) & set().union(*(own.rows[kind] for own in side)) for side in sides)
+        if touched := first | second:
+            found[kind] = Cuts(len(rows), (len(first), len(second)), len(touched), compare_without(touched))
+    return found

@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from scipy.special import softmax
 from plainloop.data.conversations import STARTED, Message, read_conversation, read_tools
 from plainloop.data.fields import Fields, as_text
 from plainloop.data.media import files_of, find_file, read_media
+from plainloop.data.passages import read_query
 from plainloop.data.pictures import read_picture
 from plainloop.errors import UserError
 from plainloop.labels import entities
@@ -69,14 +70,14 @@ class View:
 
 
 class Viewer:
-    def __init__(self, run: Run, set_name: str, changes: Changes, titles: list[str]) -> None:
-        """`titles` name the evaluations that the rows' lines are from."""
-        self.run, self.changes, self.titles = run, changes, titles
+    def __init__(self, run: Run, set_name: str, changes: Changes) -> None:
+        self.run, self.changes = run, changes
         known = run.facts["known_columns"]  # The task's roles, and then the columns that data.columns names.
         self.roles = known[: len(known) - len(run.config.data.columns)]
         self.used = run.facts.get("used_columns", {}).get(set_name)
+        self._pictures: dict[int, list[str]] = {}
 
-    def view(self, change: Change, with_pictures: bool = True) -> View:
+    def view(self, change: Change) -> View:
         line = change.lines[-1]
         values, about = line.get("values", {}), line.get("columns", {}) | line.get("group", {})
         view = View(
@@ -86,8 +87,10 @@ class Viewer:
         if "words" in values and fields and fields.has("tokens"):
             view.outputs = self._tagged(change, [as_text(word, "tokens") for word in fields.items("tokens")])
             return view
-        if fields and "image" in self.roles and with_pictures:
-            view.pictures = _thumbnails(fields, is_chat="messages" in self.roles)
+        if fields and "image" in self.roles:
+            if change.index not in self._pictures:
+                self._pictures[change.index] = _thumbnails(fields, is_chat="messages" in self.roles)
+            view.pictures = self._pictures[change.index]
         if "seen" in line:
             view.inputs = [("what the model got", line["seen"])]
         elif fields:
@@ -95,15 +98,21 @@ class Viewer:
         if "log_likelihoods" in values:
             view.choices = _choices(change.lines)
             return view
-        if accepted := list(filter(None, dict.fromkeys([change.reference, *map(shown, line.get("references", []))]))):
+        accepted = list(filter(None, dict.fromkeys(map(shown, [line.get("reference"), *line.get("references", [])]))))
+        if accepted:
             more = f" (and {len(accepted) - _MOST_ACCEPTED} more)" if accepted[_MOST_ACCEPTED:] else ""
-            view.outputs.append(Output("wanted", [Piece(shown(" | ".join(accepted[:_MOST_ACCEPTED])) + more)]))
-        for title, own, score in zip(self.titles, change.lines, change.scores[-len(change.lines) :], strict=True):
-            if own.get("prediction") is not None:
-                view.outputs.append(self._output(title, own, score))
+            between = "\n\n" if "rank" in values else " | "
+            view.outputs.append(Output("wanted", [Piece(between.join(accepted[:_MOST_ACCEPTED]) + more)]))
+        sides = zip(change.titles, change.lines, strict=True)
+        view.outputs += _once_each(
+            [self._output(title, own) for title, own in sides if own.get("prediction") is not None]
+        )
         return view
 
     def _inputs(self, fields: Fields, line: dict[str, Any]) -> list[tuple[str, str]]:
+        if "query" in self.roles:
+            with suppress(UserError):
+                return [("query", shown(read_query(fields)))]
         turns = []
         with suppress(UserError):
             if "messages" in self.roles and (messages := self._conversation(fields)):
@@ -126,7 +135,7 @@ class Viewer:
                 value = fields.value(role)
                 value = value.get("path") or "(a clip)" if role == "audio" and isinstance(value, dict) else value
                 value = without_folders(value) if role in ("audio", "image") else value
-                turns += [(column, shown(value))] if value not in (None, "") else []
+                turns += [(role, shown(value))] if value not in (None, "") else []
         return turns
 
     def _conversation(self, fields: Fields) -> list[Message] | None:
@@ -137,16 +146,22 @@ class Viewer:
             message["content"] = "".join(part.get("text") or f"[{next(names)}] " for part in message["content"])
         return messages
 
-    def _output(self, title: str, line: dict[str, Any], score: float) -> Output:
+    def _output(self, title: str, line: dict[str, Any]) -> Output:
+        score = self.changes.scorer.of_a_line(self.changes.metric, line)
         prediction, values, perfect = line["prediction"], line.get("values", {}), self.changes.perfect
         output = Output(title, [Piece(shown(prediction))], thought=shown(line.get("thought")))
-        is_graded = 0 < score != perfect and self.changes.metric not in ("wer", "cer") and isinstance(prediction, str)
+        is_graded = 0 < score != perfect and self.changes.metric not in ("wer", "cer", "rank")
+        is_graded = is_graded and isinstance(prediction, str)
         if (
             perfect is not None and not math.isnan(score) and not is_graded
         ):  # A ROUGE of 0.8 is neither right nor wrong.
             output.is_right = score == perfect
         if isinstance(prediction, str) and (chance := values.get("probabilities", {}).get(prediction)):
             output.aside = f"{chance:.0%} sure"
+        if "rank" in values:
+            output.aside = f"the wanted passage has rank {values['rank']}" + ", and the first is" * (values["rank"] > 1)
+            is_the_wanted = prediction in line.get("references", [line.get("reference")])
+            output.pieces = [] if is_the_wanted else output.pieces
         if episode := line.get("episode"):
             output.pieces = [Piece(shown(episode_text(line)))]
             output.aside = ", ".join(f"{name.replace('_', ' ')}: {count}" for name, count in episode.items() if count)
@@ -170,10 +185,20 @@ class Viewer:
         line = change.lines[-1]
         seen, true = line["tokens"] if "truncated" in line else len(words), entities(line["reference"])
         outputs = [Output("wanted", _marked(words, true, None, seen))]
-        for title, own in zip(self.titles, change.lines, strict=True):
+        for title, own in zip(change.titles, change.lines, strict=True):
             found = entities(own["prediction"])
             outputs.append(Output(title, _marked(words, found, true, seen), found == true))
         return outputs
+
+
+def _once_each(outputs: list[Output]) -> list[Output]:
+    """A text that did not change is printed once."""
+    if len(outputs) < 2 or outputs[0].pieces != outputs[1].pieces or outputs[0].thought != outputs[1].thought:
+        return outputs
+    earlier, later = outputs
+    if replace(earlier, title=later.title) == later:
+        return [replace(later, title=f"{earlier.title} and {later.title}")]
+    return [earlier, replace(later, pieces=[Piece("(the same)")] if later.pieces else [], thought="")]
 
 
 def _thumbnails(fields: Fields, is_chat: bool) -> list[str]:
@@ -184,8 +209,8 @@ def _thumbnails(fields: Fields, is_chat: bool) -> list[str]:
         else:
             files = [("image", find_file(fields.value("image"), fields.source_row.folder, "image"))]
         for picture in map(read_picture, [file for kind, file in files if kind == "image"][:_MOST_PICTURES]):
-            picture.thumbnail((400, 400))
-            picture.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+            picture.thumbnail((256, 256))
+            picture.save(jpeg := io.BytesIO(), "JPEG", quality=70)
             found.append(base64.b64encode(jpeg.getvalue()).decode())
     return found
 

@@ -21,6 +21,11 @@ def number(value: float, sign: str = "") -> str:
     return "-" if math.isnan(value) else f"{value:{sign}.4f}" if abs(value) < 1000 else f"{value:{sign}.4g}"
 
 
+def amount(count: float) -> str:
+    """A count, or a mean of counts."""
+    return f"{count:.1f}".removesuffix(".0")
+
+
 def label(key: Key) -> str:
     set_name, group_key, metric = key
     return f"{metric} on {set_name}" + (f" ({group_name(dict([group_key]))})" if group_key else "")
@@ -52,7 +57,7 @@ def listed(names: list[str]) -> str:
 
 def setbacks(findings: Findings) -> list[Comparison]:
     """The sets and groups that training made worse, or where another run beats the winner. Each is listed once."""
-    worse = [c for c in findings.latest if c.verdict == "worse" and c.metric != "cut_off"]
+    worse = [c for c in findings.described if c.verdict == "worse" and c.metric != "cut_off"]
     worse = [c for c in worse if c.metric != "perplexity"]
     worse.sort(key=lambda c: (bool(c.group), -abs(c.difference) / (1 if c.bounds == SHARE else abs(c.before) or 1)))
     largest: dict[Key, Comparison] = {}
@@ -72,9 +77,17 @@ def missed_classes(findings: Findings) -> list[str]:
     sentences = []
     for name, table in findings.classes.items():
         never_said = [row.name for row in table.missed if not row.predicted]
-        never_right = [row.name for row in table.missed if row.predicted]
+        never_right = [row.name for row in table.missed if row.predicted and not row.hits]
         for names, what in ((never_said, "predicted"), (never_right, "right")):
             sentences += [f"{name}: {listed(names)} {'are' if names[1:] else 'is'} never {what}"] if names else []
+        seldom = sorted((row for row in table.missed if row.hits), key=lambda row: -row.true)
+        sentences += [
+            f"{name}: {row.name} is found in only {amount(row.hits)} of its {row.true} {table.unit}"
+            for row in seldom[:3]
+        ]
+        sentences += (
+            [f"{name}: the recall is 0.2 or less for {listed([row.name for row in seldom[3:]])}"] if seldom[3:] else []
+        )
     return sentences
 
 
@@ -83,19 +96,21 @@ def fallen_classes(findings: Findings) -> list[str]:
     for name, table in findings.classes.items():
         for row in (row for row in table.rows if row.fell):
             if findings.ranking:
-                change = f"gets {row.hits} of {row.true} right, against {row.hits_there} for {row.against}"
+                change = (
+                    f"gets {amount(row.hits)} of {row.true} right, against {amount(row.hits_there)} for {row.against}"
+                )
             else:
                 change = f"fell from {row.hits_there} of {row.true} right to {row.hits or 'none'}"
             if not findings.ranking and findings.run and findings.run.facts.get("new_head"):
                 is_from_step_0 = findings.run.steps[name][0] == 0
-                change += ". The head was new and random at step 0, so its hits there mean little" * is_from_step_0
+                change += ", from a random head at step 0" * is_from_step_0
             sentences.append(f"{name}: {row.name} {change}")
     return sentences
 
 
 def tested(findings: Findings) -> str:
     """What a claim that nothing got worse rests on."""
-    changes = [c for c in findings.latest if c.metric != "cut_off"]
+    changes = [c for c in findings.described if c.metric != "cut_off"]
     judged = [c for c in changes if c.verdict not in ("too few rows", "not tested") and c.rows >= MIN_ROWS]
     if not judged:
         return ""

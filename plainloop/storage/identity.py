@@ -72,9 +72,17 @@ def describe_run(task: Task, data: RunData, loop: str) -> dict[str, Any]:
         "model_class": getattr(task.model_class(config.model), "__name__", None),
         "from_python": [key for key, source in sources.items() if source.is_from_python],
         "python_metrics": _python_metrics(config.given),
-        "new_head": getattr(task, "new_head", False),
+        "new_head": _has_a_new_head(task),
         "rolls_out": hasattr(task, "rollout") and train_set is not None,
     }
+
+
+def _has_a_new_head(task: Task) -> bool:
+    if hasattr(task, "new_head"):
+        return task.new_head
+    head = getattr(task.model_class(task.config.model), "__name__", "").removeprefix("AutoModel")
+    stored = getattr(task.model_config, "architectures", None) or []
+    return head.endswith(("Classification", "QuestionAnswering")) and not any(name.endswith(head) for name in stored)
 
 
 def _python_metrics(given: Given) -> dict[str, Any]:

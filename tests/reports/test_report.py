@@ -22,7 +22,7 @@ from plainloop.evaluation.scoreboard import Scoreboard
 from plainloop.reports.classes import Tally
 from plainloop.reports.ranking import rank_runs
 from plainloop.reports.rows import pick_rows
-from plainloop.reports.verdict import study_run
+from plainloop.reports.study import study_run
 from report import report
 
 
@@ -71,7 +71,7 @@ def test_the_best_step_and_each_direction_are_known(tmp_path):
         ("loss", "latest"): (9, "worse"),
         ("loss", "best"): (5, "better"),
         ("token_accuracy", "latest"): (9, "better"),
-        ("token_accuracy", "best"): (9, "better"),
+        ("token_accuracy", "best"): (5, "worse"),
     }
 
 
@@ -151,8 +151,8 @@ def verdict_of(path):
 @pytest.mark.parametrize(
     ("changes", "answer", "step"),
     [
-        ((-0.5, -0.9, -0.7), "Training helped", "at step 20, its best. At step 30"),
-        ((-0.5, -0.5, -0.5), "Training helped", "at step 10, its best."),
+        ((-0.5, -0.9, -0.7), "Training helped", "holds step 20, picked by this score. At the last evaluation, step 30"),
+        ((-0.5, -0.5, -0.5), "Training helped", "holds step 10"),
         ((-0.001, -0.002, -0.002), "Training changed almost nothing", "at step 20"),
         ((0.001, 0.002, 0.002), "Training changed almost nothing", "No step beat step 0"),
         ((0, 0, 0), "Training changed nothing", "as it was at step 0"),
@@ -246,8 +246,10 @@ def test_rows_are_picked_by_the_tasks_own_score(tmp_path):
 
     evaluations = {0: tagged(["B-A"] * 20 + ["O"] * 6 + ["B-A"] * 2, 9), 1: tagged(["O"] * 20 + ["B-A"] * 7 + ["O"], 0)}
     run = open_run(write_run(tmp_path / "run", [{"kind": "a"}] * 28, evaluations, ["entity_f1"]))
-    changes = pick_rows("set", (run, 0), (run, 1), [c.metric for c in study_run(run).overall])
-    assert [c.index for c in changes.improved] == [20, 21, 22, 23, 24] and [c.index for c in changes.worsened] == [27]
+    changes = pick_rows("set", [("", run, 0)], [("", run, 1)], [c.metric for c in study_run(run).overall]).listed
+    assert [c.index for c in changes["improved"][:5]] == [20, 21, 22, 23, 24] and [
+        c.index for c in changes["worsened"]
+    ] == [27]
 
 
 def sweep(folder, generator, gains, rows=60):
@@ -278,7 +280,7 @@ def test_a_ranking_names_the_runs_their_keys_and_where_the_winner_is_worse(tmp_p
     paths = sweep(tmp_path, generator, [0, np.array([2, -0.6] * 30), 0.69, 0.2])
     text = report(paths, [], [])
     verdict = json.loads((paths[-1] / "compared-with-lr0-and-2-more.json").read_text())
-    assert [row["run"] for row in verdict["ranking"]][2:] == ["lr3", "lr0"] and "train.lr" in text.splitlines()[1]
+    assert [row["run"] for row in verdict["ranking"]][2:] == ["lr3", "lr0"] and "train.lr" in text.splitlines()[2]
     assert {row["run"]: row["settings"]["train.lr"] for row in verdict["ranking"]}["lr3"] == "4.0"
     assert "leads, but not alone" in text and " is worse: set, kind=" in text
     assert "lr1 wins" in report([paths[0], paths[1], paths[2]], [], [], by="eval_set_kind_a_loss")

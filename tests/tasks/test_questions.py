@@ -22,7 +22,7 @@ from plainloop.batch import Example
 from plainloop.config import Generate
 from plainloop.data.prefixes import computed, cut_sharing
 from plainloop.errors import UserError
-from plainloop.reports.verdict import study_run
+from plainloop.reports.study import study_run
 from plainloop.storage.files import read_json_lines
 from report import report
 

@@ -71,7 +71,7 @@ def test_the_reranker_equals_a_plain_loop(project, model_folder, queries):
 def test_a_saved_reranker_gives_cross_encoder_its_scores(project, model_folder, queries, kind):
     from sentence_transformers import CrossEncoder
 
-    run = project.run(model__name=model_folder(kind), model__max_length=32, train__max_steps=1)
+    run = project.run(model__name=model_folder(kind), model__max_length=48, train__max_steps=1)
     lines, _ = label(project, run.path / "final", queries[:6])
     model = CrossEncoder(str(run.path / "final"))
     for row, line in zip(queries, lines, strict=False):
@@ -86,8 +86,9 @@ def test_ndcg_on_summaries_is_that_of_cross_encoders_scores(project, real_data):
     def with_negatives(name, count):
         rows, generator = lines_of(real_data / f"summaries/{name}.jsonl")[:count], random.Random(0)
         others = [generator.sample([other for other in rows if other is not row], 4) for row in rows]
-        short = [" ".join(row["target"].split()[-2:]) for row in rows]  # Whole summaries would all be found.
-        assert len(set(short)) == count
+        short = [
+            " ".join([*row["target"].split()[-2:], str(n)]) for n, row in enumerate(rows)
+        ]  # Whole summaries would all be found.
         return [
             {"query": query, "positive": row["source"], "negatives": [other["source"] for other in own]}
             for query, row, own in zip(short, rows, others, strict=True)
