@@ -23,7 +23,7 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 # Each part with the most seconds that it may take. A call takes at most 470, so the parts come in rounds.
 ROUNDS = [
-    {"tests": 90, "train": 150, "eval": 100, "generate": 130},
+    {"tests": 90, "train": 140, "eval": 120, "generate": 120},
     {"lora": 280, "grpo": 120, "choices": 70},
     {"shard": 50, "layers": 50, "qlora": 50, "pictures": 50, "configs": 270},
 ]

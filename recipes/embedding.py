@@ -1,10 +1,8 @@
 """An embedding model: each query must pick its own passage among all that the step holds, or the evaluation set."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,8 @@ from metrics.ranks import mrr_at, ndcg_at, rank_values, recall_at
 from plainloop.batch import Batch, Example, pad, pad_inputs
 from plainloop.config import Config, Source, limited
 from plainloop.data.fields import Fields, read_column
-from plainloop.data.passages import PASSAGE_ROLES, Judgements, columns_of, read_candidates, read_query
+from plainloop.data.matches import Places, Pool, StepMatches, as_indices
+from plainloop.data.passages import PASSAGE_ROLES, Judgements, read_one_text
 from plainloop.data.rows import RowSource
 from plainloop.data.sources import open_source
 from plainloop.errors import UserError
@@ -25,11 +24,8 @@ from plainloop.models.sentences import SentenceSettings
 from plainloop.runners.classifier import ClassifierRunner
 from plainloop.scores import Result, Scores, sum_by_example
 from plainloop.tasks.base import RunOn, Task
-from plainloop.tensors import send
 
 recall_at_1, recall_at_10, ndcg_at_10, mrr_at_10 = recall_at(1), recall_at(10), ndcg_at(10), mrr_at(10)
-Places = Sequence[Sequence[int]]  # For each query, some of the passages.
-Key = tuple[int, ...]  # Two texts are the same if the model gets the same tokens.
 
 
 class Embedding(Task):
@@ -56,24 +52,23 @@ class Embedding(Task):
 
     def study(self, sources: list[RowSource]) -> None:
         self.judgements = Judgements(sources, self.config.data.columns, self.config.trains)
-        self.known_positives: dict[int, set[Key]] = {}
+        self.matches = StepMatches(self.judgements, self.tokenize_passage)
         if self.judgements.lacks_negatives and self.config.train.batch_size == 1:
             raise UserError("With train.batch_size 1 and no `negatives`, there is nothing to learn from. Raise it.")
 
     def fingerprint(self) -> list[Any]:
         return [*super().fingerprint(), self.sentences.fingerprint()]
 
+    def tokenize_passage(self, text: str) -> dict[str, Any]:
+        return self.sentences.tokenize(text, "document")
+
     def encode(self, fields: Fields) -> list[Example]:
         if fields.predicts:
-            has_query = bool(columns_of(fields, "query"))
-            [text, *others] = [read_query(fields)] if has_query else read_candidates(fields)
-            if others or not text.strip():
-                raise UserError("a row needs one text to embed. Fill it in or remove the row.")
-            own = self.sentences.tokenize(text, "query" if has_query else "document")
+            own = self.sentences.tokenize(*read_one_text(fields))
             return [Example({"texts": [own]}, len(own["ids"]), 0, labelled=False)]
         row = self.judgements.read(fields)
-        texts = [self.sentences.tokenize(row.query, "query")]
-        texts += [self.sentences.tokenize(text, "document") for text in row.positives + row.negatives]
+        passages = map(self.tokenize_passage, row.positives + row.negatives)
+        texts = [self.sentences.tokenize(row.query, "query"), *passages]
         length = sum(len(text["ids"]) for text in texts)
         example = Example({"texts": texts, "query": row.key}, length, targets=len(row.positives))
         example.reference = next(iter(row.positives), None)
@@ -111,47 +106,21 @@ class Embedding(Task):
     def step_loss(self, vectors: list[Tensor], examples: list[Example]) -> Tensor:
         queries = F.normalize(torch.stack([own[0] for own in vectors]))
         passages = F.normalize(torch.cat([own[1:] for own in vectors]))
-        places = defaultdict(list)
-        for place, text in enumerate(text for example in examples for text in example.inputs["texts"][1:]):
-            places[_key(text)].append(place)
-        in_the_step = _positives_by_query(examples)
-        right = [in_the_step[_query(example)] | self.positives_of(example) for example in examples]
-        right_places = [[place for key in places.keys() & keys for place in places[key]] for keys in right]
-        starts = accumulate((len(own) - 1 for own in vectors), initial=0)
-        own_places = [range(start, start + e.targets) for start, e in zip(starts, examples, strict=False)]
-        return _losses(self.options.scale * queries @ passages.T, own_places, right_places)
-
-    def positives_of(self, example: Example) -> set[Key]:
-        """Those of the query's rows in the whole set."""
-        if (query := example.inputs["query"]) not in self.known_positives:
-            if not (texts := self.judgements.positives_of(query)):
-                return set()
-            self.known_positives[query] = {_key(self.sentences.tokenize(text, "document")) for text in texts}
-        return self.known_positives[query]
+        return _losses(self.options.scale * queries @ passages.T, *self.matches.places(examples))
 
     def before_scoring(self, model: PreTrainedModel, examples: Iterable[Example], run_on: RunOn) -> None:
-        """Embed the pool: each distinct passage of the set and the corpus."""
-        pool: dict[Key, tuple[dict[str, Any], str]] = {}
-        self.positives = _positives_by_query(examples)
-        for example in examples:
-            for text, written in zip_longest(example.inputs["texts"][1:], example.references or [example.reference]):
-                pool.setdefault(_key(text), (text, written or self.tokenizer.decode(text["ids"], True)))
-        for written in read_column(self.other_sources.get("corpus", []), "text", self.config.data.columns):
-            text = self.sentences.tokenize(written, "document")
-            pool.setdefault(_key(text), (text, written))
-        passages = [Example({"texts": [text]}, len(text["ids"]), 0) for text, _ in pool.values()]
-        self.pool = F.normalize(run_on(lambda batch: self.embed(model, batch)[0], passages))
-        self.pool_texts, self.pool_indices = [text for _, text in pool.values()], {key: n for n, key in enumerate(pool)}
+        corpus = read_column(self.other_sources.get("corpus", []), "text", self.config.data.columns)
+        self.pool = Pool(examples, corpus, self.tokenize_passage, self.tokenizer)
+        self.pool_vectors = F.normalize(run_on(lambda batch: self.embed(model, batch)[0], self.pool.examples))
 
     def score(self, model: PreTrainedModel, batch: Batch) -> Scores:
         [vectors] = self.embed(model, batch)
         if self.config.predicts:
             return Scores(0 * vectors[:, 0], predictions=vectors)
         with torch.autocast(vectors.device.type, enabled=False):  # Half precision would make ties.
-            logits = self.options.scale * F.normalize(vectors) @ self.pool.T
-        own = [[self.pool_indices[key] for key in _positives(example)] for example in batch.examples]
-        right = [[self.pool_indices[key] for key in self.positives[_query(example)]] for example in batch.examples]
-        rows, columns = _pairs(right, logits.device)
+            logits = self.options.scale * F.normalize(vectors) @ self.pool_vectors.T
+        own, right = self.pool.places(batch.examples)
+        rows, columns = as_indices(right, logits.device)
         of_right = logits[rows, columns][:, None]
         ranks = torch.stack([(logits[rows] >= of_right).sum(1), (logits[rows] == of_right).sum(1) - 1], 1)
         values = {"ranks": [part.tolist() for part in ranks.cpu().split(list(map(len, right)))]}
@@ -161,8 +130,8 @@ class Embedding(Task):
         [result] = results
         if self.config.predicts:
             return result
-        values = rank_values(result["values"]["ranks"]) | {"candidates": len(self.pool)}
-        return result | {"prediction": self.pool_texts[result["prediction"]], "values": values}
+        values = rank_values(result["values"]["ranks"]) | {"candidates": len(self.pool.texts)}
+        return result | {"prediction": self.pool.texts[result["prediction"]], "values": values}
 
     def save_parts(self, model: PreTrainedModel, folder: Path) -> None:
         super().save_parts(model, folder)
@@ -171,32 +140,8 @@ class Embedding(Task):
 
 def _losses(logits: Tensor, own: Places, right: Places) -> Tensor:
     """For each query, the sum over its `own` positives. Each competes with the passages that are not `right`."""
-    wrong = logits.index_put(_pairs(right, logits.device), logits.new_full((), -math.inf))
-    rows, columns = _pairs(own, logits.device)
+    wrong = logits.index_put(as_indices(right, logits.device), logits.new_full((), -math.inf))
+    rows, columns = as_indices(own, logits.device)
     positives = logits[rows, columns]
     losses = torch.cat([positives[:, None], wrong[rows]], 1).logsumexp(1) - positives
     return sum_by_example(losses, rows, len(logits))
-
-
-def _pairs(places: Places, device: torch.device) -> tuple[Tensor, Tensor]:
-    rows, columns = send([(row, place) for row, own in enumerate(places) for place in own], device).T
-    return rows, columns
-
-
-def _key(text: dict[str, Any]) -> Key:
-    return tuple(text["ids"])
-
-
-def _query(example: Example) -> Key:
-    return _key(example.inputs["texts"][0])
-
-
-def _positives(example: Example) -> list[Key]:
-    return [_key(text) for text in example.inputs["texts"][1 : 1 + example.targets]]
-
-
-def _positives_by_query(examples: Iterable[Example]) -> dict[Key, set[Key]]:
-    found = defaultdict(set)
-    for example in examples:
-        found[_query(example)].update(_positives(example))
-    return found

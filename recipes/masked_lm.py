@@ -9,6 +9,7 @@ from transformers import AutoModelForMaskedLM, PreTrainedModel
 from plainloop.batch import Batch, Example, pad_inputs
 from plainloop.config import Config, limited
 from plainloop.data.fields import Fields
+from plainloop.data.masks import around_the_masks
 from plainloop.errors import UserError
 from plainloop.runners.masked import MaskedRunner
 from plainloop.scores import Result, Scores
@@ -37,7 +38,7 @@ class MaskedLM(Task):
 
     def encode(self, fields: Fields) -> list[Example]:
         if fields.predicts:
-            return self.around_the_masks(fields)
+            return around_the_masks(fields, self.tokenizer, self.max_length)
         pieces = self.tokenizer(  # A long text is split.
             fields.text("text"),
             truncation=True,
@@ -52,28 +53,6 @@ class MaskedLM(Task):
             targets = max(1, round(self.options.share * len(ordinary))) if ordinary else 0
             examples.append(Example({"input_ids": ids, "ordinary": ordinary}, len(ids), targets))
         return [example for example in examples if example.targets]
-
-    def around_the_masks(self, fields: Fields) -> list[Example]:
-        """To fill in the masks that the text has. In a long text, each gets a window with itself in the middle."""
-        ids = self.tokenizer(fields.text("text"), verbose=False)["input_ids"]
-        masks = [position for position, token in enumerate(ids) if token == self.mask_id]
-        if not masks:
-            raise UserError(f"the text has no {self.tokenizer.mask_token} to fill in.")
-        if len(ids) <= self.max_length:
-            return [Example({"input_ids": ids, "masks": masks}, len(ids), 0, labelled=False)]
-        fields.note(f"the text is over model.max_length {self.max_length}, so a mask sees only the tokens around it")
-        alone = self.tokenizer(self.tokenizer.mask_token)["input_ids"]
-        before, after = alone[: alone.index(self.mask_id)], alone[alone.index(self.mask_id) + 1 :]
-        room = max(self.max_length - len(before + after), 1)
-        examples = []
-        for position in masks:
-            start = min(max(position - room // 2, len(before)), len(ids) - len(after) - room)
-            inputs = {
-                "input_ids": before + ids[start : start + room] + after,
-                "masks": [position - start + len(before)],
-            }
-            examples.append(Example(inputs, len(inputs["input_ids"]), 0, labelled=False))
-        return examples
 
     def mask(self, example: Example) -> tuple[Tensor, Tensor]:
         """The model's ids, and the targets' positions. Of those, 80% are masked and 10% replaced at random."""

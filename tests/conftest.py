@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import datasets
@@ -37,7 +38,10 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, model_folder):
-    return Project(tmp_path, model_folder("llama"))
+    yield Project(tmp_path, model_folder("llama"))
+    for file in tmp_path.glob("*.py"):  # Else a later test with a module of that name would get this one.
+        if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+            del sys.modules[file.stem]
 
 
 @pytest.fixture(scope="session")

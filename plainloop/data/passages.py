@@ -69,6 +69,15 @@ def read_candidates(fields: Fields) -> list[str]:
     return passages
 
 
+def read_one_text(fields: Fields) -> tuple[str, str]:
+    """To embed: the row's query, or else its one passage; and which of "query" and "document" that is."""
+    has_query = bool(columns_of(fields, "query"))
+    [text, *others] = [read_query(fields)] if has_query else read_candidates(fields)
+    if others or not text.strip():
+        raise UserError("a row needs one text to embed. Fill it in or remove the row.")
+    return text, "query" if has_query else "document"
+
+
 def _texts(fields: Fields, role: str) -> list[str]:
     texts = []
     for column in columns_of(fields, role):

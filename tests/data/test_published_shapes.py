@@ -104,7 +104,12 @@ def test_a_label_may_mark_each_choice_and_a_question_in_training_is_noticed(proj
 @pytest.mark.parametrize(
     ("task", "columns", "more", "note"),
     [
-        ("recipes.embedding.Embedding", {"query": "prompt", "positive": "a"}, "negative", "{negatives: negative}"),
+        (
+            "recipes.embedding.Embedding",
+            {"query": "prompt", "positive": "a"},
+            "negative",
+            "\n<|im_start|>0<|im_end|>",
+        ),
         ("recipes.dpo.Preference", {"chosen": "a", "rejected": "b"}, "labels", "which answer won"),
     ],
 )

@@ -41,5 +41,6 @@ def test_a_config_runs_on_a_gpu_as_on_the_cpu(project, model_folder, case, gpu, 
 
 
 def notes(run):
-    lines = [line for line in run.output.splitlines() if "Note: " in line and "overflowed in fp16" not in line]
+    by_chance = ("overflowed in fp16", "should read record.raw")  # The second is for a sample with a special token.
+    lines = [line for line in run.output.splitlines() if "Note: " in line and not any(s in line for s in by_chance)]
     return [line.partition("Note: ")[2] for line in lines]

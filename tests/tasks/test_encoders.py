@@ -82,7 +82,8 @@ def test_embedding_equals_a_plain_loop(project, queries):
             yield logits[counted].logsumexp(0) - logits[own], int((logits > logits[own]).sum()) + 1
 
     def passages_of(rows):
-        return [text for row in rows for text in (row["positive"], *row["negatives"])]
+        """A row that lists its positive as a negative too has it once."""
+        return [text for row in rows for text in dict.fromkeys([row["positive"], *row["negatives"]])]
 
     run = check_every_split(project, model, lambda rows: sum(n for n, _ in losses(rows, passages_of(rows))) / len(rows))
     found, ranks = zip(*losses(queries[:11], sorted(set(passages_of(queries[:11])))), strict=True)

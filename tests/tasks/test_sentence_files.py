@@ -11,7 +11,7 @@ import torch
 from harness import load_prepared, save
 from task_rows import use
 
-from plainloop.batch import make_batch
+from plainloop.batch import Example, make_batch
 from plainloop.errors import UserError
 from plainloop.models.sentence_files import GENERAL, TEXT
 
@@ -39,7 +39,8 @@ def theirs(model):
 def ours(accelerator, project, folder):
     task, *_ = project.load(model__name=str(folder))
     model = load_prepared(accelerator, task).eval()
-    examples = [task.example([text], has_query) for has_query in (True, False) for text in TEXTS]
+    texts = [task.sentences.tokenize(text, kind) for kind in ("query", "document") for text in TEXTS]
+    examples = [Example({"texts": [text]}, len(text["ids"]), 0) for text in texts]
     return task, model, task.embed(model, make_batch(task.collate, examples))[0].detach()
 
 
