@@ -65,7 +65,7 @@ def test_number_accepts_each_chosen_solution_and_no_rejected_one(real_data):
         )
 
 
-def test_the_gsm8k_and_latex_examples_in_the_docs_give_known_scores(project):
+def test_the_gsm8k_and_maths_examples_in_the_docs_give_known_scores(project):
     write_blocks("docs/evaluation.md", project.folder)
     said = {"1,250": "#### 1250", "27": "#### 3, no: #### 27.0", "-5": "#### 5", "2.5": "#### 25", "8": "It is 8"}
     rows = [{"question": "a", "answer": f"So.\n#### {answer}", "said": text} for answer, text in said.items()]
@@ -73,5 +73,5 @@ def test_the_gsm8k_and_latex_examples_in_the_docs_give_known_scores(project):
     assert hits(run) == [1, 1, 0, 0, 0] and run.scores()["exact_match"] == 0.4
     said = [r"So \boxed{0.5}", r"So \boxed{\frac{2}{4}}", r"So \boxed{\frac{1}{3}}"]
     rows = project.write("latex", [{"prompt": "a", "completion": r"$\frac{1}{2}$", "said": text} for text in said])
-    run = project.evaluate("latex", task="echo.Echo", data__eval=rows, eval__metrics=["latex.same_maths"])
+    run = project.evaluate("latex", task="echo.Echo", data__eval=rows, eval__metrics=["same_maths"])
     assert [line["counts"]["same_maths"]["sum"] for line in run.predictions()] == [1, 1, 0]
