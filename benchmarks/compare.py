@@ -129,7 +129,9 @@ def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str
     if work.startswith("label"):
         short = ({"text": row["prompt"]} for row in _rows(options.eval) if len(row["prompt"]) < 1200)
         file = _write(folder / "texts.jsonl", islice(short, options.prompts if work == "label_chat" else 500))
-        return [options.model if work == "label_chat" else CLASSIFIER, file]
+        if work == "label_chat":
+            return [options.model, file, "--eval.generate.max_new_tokens=64"]
+        return [CLASSIFIER, file]
     if work == "embedding":
         every = read_json_lines(data_folder("summaries", "tickets") / "train.jsonl")
         pairs = (
@@ -151,7 +153,8 @@ def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str
     if work == "grpo":
         rows = islice(read_json_lines(data_folder("gsm8k", "sums") / "train.jsonl"), 4)
         file = _write(folder / "grpo.jsonl", ({"prompt": row.get("question") or row["prompt"]} for row in rows))
-        flags += ["--task=recipes.grpo.GRPO", "--task_options.reward=benchmarks.rewards.by_chance"]
+        own = {"reward": "benchmarks.rewards.by_chance", "max_new_tokens": 64}
+        flags += ["--task=recipes.grpo.GRPO", f"--task_options={json.dumps(own)}"]
         return [*flags, f"--data.train={file}", "--train.batch_size=4", "--train.max_steps=1"]
     if work in ("train", "dpo"):
         file = (options.pairs if work == "dpo" else options.train).absolute()
@@ -165,7 +168,7 @@ def work_flags(work: str, options: argparse.Namespace, folder: Path) -> list[str
 
 
 def check_same_work(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
-    """Refuses a result with other targets or losses. Texts are counted: a near tie can turn on the batch."""
+    """Refuses a result with other targets or losses. A few texts may differ, as a near tie can turn."""
     tolerance = 2e-2 if torch.cuda.is_available() else 1e-3
     close = all(abs(a - b) < tolerance for a, b in zip(ours["losses"], theirs["losses"], strict=True))
     if not close or ours.get("targets") != theirs.get("targets"):
@@ -175,6 +178,8 @@ def check_same_work(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
             raise RuntimeError(f"The sides sampled {ours['sampled']} and {theirs['sampled']} tokens.")
         return f"{theirs['sampled']} tokens"
     same = [a.strip() == b.strip() for a, b in zip(ours.get("texts", []), theirs.get("texts", []), strict=True)]
+    if sum(same) < len(same) / 2 and not torch.cuda.is_available():
+        raise RuntimeError(f"Only {sum(same)} of the sides' {len(same)} texts are the same.")
     return f"loss, {sum(same)}/{len(same)} texts" if same else "loss"
 
 
@@ -216,7 +221,7 @@ def compare(work: str, flags: list[str], sides: list[str], repeats: int, lends_m
     share = results[OURS][0]["operations"] / typical(OURS) / rate
     notes = [f"plainloop's linear layers run at {share:.0%} of the matrix-multiply rate, {rate / 1e9:.0f} GFLOP/s."]
     notes = [] if work == "dpo" or not share else notes  # The reference's share is not counted.
-    if work == "generate":
+    if work == "generate" and DEFAULT in results:
         ratio = f"{typical(DEFAULT, 'generate_seconds') / typical(OURS):.2f}"
         notes.append(f"model.generate alone, in batches of 8, takes {ratio} times our loss and generation together.")
     return "\n".join([table(rows), *notes])
