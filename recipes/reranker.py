@@ -12,7 +12,7 @@ from metrics.ranks import rank_values
 from plainloop.batch import Batch, Example, pad_encodings
 from plainloop.config import Config
 from plainloop.data.fields import Fields
-from plainloop.data.passages import PASSAGE_ROLES, Judgements, read_candidates, read_passages, read_query
+from plainloop.data.passages import PASSAGE_ROLES, Judgements, read_candidates, read_query
 from plainloop.data.rows import RowSource
 from plainloop.errors import UserError
 from plainloop.models.cross_encoders import CrossEncoderSettings
@@ -49,7 +49,7 @@ class Reranker(Task):
     def encode(self, fields: Fields) -> list[Example]:
         if fields.predicts:
             return [self.example(read_query(fields), [], read_candidates(fields), labelled=False)]
-        own = read_passages(fields) if fields.training else self.judgements.read(fields)
+        own = self.judgements.read_alone(fields) if fields.training else self.judgements.read(fields)
         if not fields.training and not own.positives:
             return []
         if not fields.training and not own.negatives:

@@ -20,7 +20,7 @@ _OTHER_NAMES = {
     "positive": re.compile(r"pos|positives|positive_(passages|ctxs|\d+)|passage|document"),
     "negatives": re.compile(r"(hard_)?(neg|negatives?)(_?\d+|_passages|_ctxs)?"),
 }
-_IS_A_MATCH = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+_IS_A_MATCH = dict.fromkeys(["true", "yes", "relevant"], True) | dict.fromkeys(["false", "no", "irrelevant"], False)
 
 
 @dataclass
@@ -97,19 +97,32 @@ def _text(passage: Any, column: str) -> str:
 
 def _is_a_match(fields: Fields) -> bool:
     """A label that is a word, such as a topic, says nothing of that."""
-    if fields.get("label") is None:
-        if fields.get("score") is not None:
-            fields.note("every passage counts as right, whatever its 'score'. A `map` can make a `label` of 0 or 1")
-        return True
-    label, names = simplify(str(fields.get("label"))), fields.class_names("label")
-    if label in _IS_A_MATCH and (not names or re.match("no|0|neg|ir|false", names[0].lower())):
-        return _IS_A_MATCH[label]
-    if re.fullmatch(r"[-\d.e\[\], ]+|entailment|neutral|contradiction", label):
-        raise UserError(
-            f"'{fields.column('label')}' is {label[:20]}, and must be 1 for a passage that fits its query, or 0 for "
-            "one that does not. Give it those values, or remove it, with the source's `map`."
-        )
+    if (said := _said_by_label(fields)) is not None:
+        return said
+    label = simplify(str(fields.get("label")))
+    if re.fullmatch(r"[-+\d.e\[\], ]+|entailment|neutral|contradiction", label):
+        raise _bad_label(fields)
+    if role := next((role for role in ("label", "score") if fields.get(role) is not None), None):
+        fields.note(f"every passage counts as right, whatever its '{role}'. A `map` can make a `label` of 0 or 1")
     return True
+
+
+def _said_by_label(fields: Fields) -> bool | None:
+    if fields.get("label") is None:
+        return None
+    label, names = str(fields.get("label")), fields.class_names("label")
+    if names and not re.match("no|0|neg|ir|false", names[0].lower()):
+        return None
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(label))
+    return _IS_A_MATCH.get(simplify(label))
+
+
+def _bad_label(fields: Fields) -> UserError:
+    return UserError(
+        f"'{fields.column('label')}' is '{str(fields.get('label') or '')[:20]}', and must be 1 for a passage that fits "
+        "its query, or 0 for one that does not. Give it those values, or remove it, with the source's `map`."
+    )
 
 
 class Judgements:
@@ -118,6 +131,7 @@ class Judgements:
     def __init__(self, sources: list[RowSource], columns: dict[str, str], has_training: bool) -> None:
         """The training source comes first. A stream is not read."""
         self.lacks_negatives = False  # In all training rows.
+        self._with_zeros: set[int] = set()  # The sets in which a row is labelled 0.
         self._right: dict[int, dict[str, None]] = defaultdict(dict)
         self._wrong: dict[int, dict[str, None]] = defaultdict(dict)
         for number, source in enumerate(sources):
@@ -127,18 +141,27 @@ class Judgements:
     def _study(self, source: RowSource, columns: dict[str, str], training: bool) -> None:
         """Only the repeated queries' texts are kept, which takes a second pass."""
         seen, repeated, has_negatives = set[int](), set[int](), False
-        for key, own in _readable(source, columns, training):
+        for fields, own in _readable(source, columns, training):
+            key = _key(fields, own.query)
             (repeated if key in seen else seen).add(key)
+            if not own.positives:
+                self._with_zeros.add(_key(fields, ""))
             has_negatives |= bool(own.negatives)
         self.lacks_negatives |= training and bool(seen) and not has_negatives
-        for key, own in _readable(source, columns, training) if repeated else ():
-            if key in repeated:
+        for fields, own in _readable(source, columns, training) if repeated else ():
+            if (key := _key(fields, own.query)) in repeated:
                 self._right[key] |= dict.fromkeys(own.positives)
                 self._wrong[key] |= dict.fromkeys([] if own.positives else own.negatives)
 
+    def read_alone(self, fields: Fields) -> Passages:
+        """Beside rows that are labelled 0, a label that says neither is a fault."""
+        if fields.column("label") and _said_by_label(fields) is None and _key(fields, "") in self._with_zeros:
+            raise _bad_label(fields)
+        return read_passages(fields)
+
     def read(self, fields: Fields) -> Passages:
         """A row's negatives include the passages of its query's rows that are labelled 0."""
-        own = read_passages(fields)
+        own = self.read_alone(fields)
         if not own.positives:
             fields.note(
                 f"'{fields.column('label')}' is 0, so the passage is only a negative for its query's other rows"
@@ -154,11 +177,11 @@ class Judgements:
         return list(self._right.get(key, ()))
 
 
-def _readable(source: RowSource, columns: dict[str, str], training: bool) -> Iterator[tuple[int, Passages]]:
+def _readable(source: RowSource, columns: dict[str, str], training: bool) -> Iterator[tuple[Fields, Passages]]:
     for row in source:
         with suppress(UserError):  # Encoding reports it.
-            own = read_passages(fields := Fields(row, columns, training))
-            yield _key(fields, own.query), own
+            fields = Fields(row, columns, training)
+            yield fields, read_passages(fields)
 
 
 def _key(fields: Fields, query: str) -> int:

@@ -148,3 +148,16 @@ def test_no_positive_of_a_query_is_its_negative_in_any_step(project, model_folde
         return torch.stack(terms).mean()
 
     plain.assert_same_training(project.run(processes=2), plain.train(project, model, loss, 5))
+
+
+@pytest.mark.parametrize("task", ["recipes.embedding.Embedding", "recipes.reranker.Reranker"])
+@pytest.mark.parametrize(("yes", "no"), [("1.00E+00", "0.00E+00"), ("1.00", " 0"), ("Relevant", "irrelevant")])
+def test_a_label_is_read_in_any_spelling_and_a_gap_among_labels_is_refused(project, model_folder, task, yes, no):
+    rows = [{"query": "the cat", "text": "sat", "label": yes}, {"query": "the cat", "text": "ran", "label": no}]
+    project.keys |= {"task": task, "model__name": model_folder("bert", template=False), "data__train": None}
+    _, _, sets = project.load(data__eval=project.write("rows", rows))
+    assert [example.reference for example in sets["eval"] if example.targets] == ["sat"]
+    for gap in ("n/a", "", None):
+        file = project.write("gap", [*rows, {"query": "the cat", "text": "red", "label": gap}])
+        with pytest.raises(UserError, match=r"line 3.*must be 1"):
+            project.load(data__eval=file)
