@@ -11,6 +11,9 @@ _BOXED = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _DELIMITED = re.compile(r"(?s)(?<!\\)\$.*\$|\\[(\[]")
 # A word is no command, and stands in no braces, as the name of an environment and the unit in \text{ cm} do.
 _WORD = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log|exp)(?:[A-Za-z]{3,}|is|so)\b(?![^{}]*\})[:,]?|####")
+_NUMBER = re.compile(r"-?[\d,]+(\.\d+)?")
+_OPERATION = re.compile(r"[\d)]\s*([-+*/^×÷]|\\times|\\cdot|\\div)\s*[\d({]")
+_POWER_OF_TEN = re.compile(r"([*×]|\\times|\\cdot)\s*10\s*\^.*")
 
 
 def are_equal(reference: str, prediction: str) -> bool:
@@ -19,7 +22,18 @@ def are_equal(reference: str, prediction: str) -> bool:
     wanted, given = (_parsed(math_verify, text, seconds) for text in (reference, prediction))
     if not wanted:
         raise ValueError(f"no mathematical answer is found in the reference '{reference[-80:]}'")
+    if given and _is_unfinished(str(given[-1]), str(wanted[-1])):
+        return False
     return math_verify.verify(wanted, given, timeout_seconds=seconds)
+
+
+def _is_unfinished(given: str, wanted: str) -> bool:
+    """Where a number is wanted, 37 * 43 only repeats the question. math-verify would work it out."""
+    if not _NUMBER.fullmatch(wanted.strip()):
+        return False
+    result = _POWER_OF_TEN.sub("", given.rpartition("=")[2])
+    may_be_a_fraction = "." in wanted
+    return any(sign != "/" or not may_be_a_fraction for sign in _OPERATION.findall(result))
 
 
 def _parsed(math_verify: Any, text: str, seconds: int | None) -> list[Any]:

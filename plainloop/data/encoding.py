@@ -172,7 +172,8 @@ def _examples_of(task: Encoder, row: Row, training: bool, outcome: _Outcome) -> 
             return []
     is_asked = not fields.is_only_trained and any(e.chat or e.has_no_loss or not e.labelled for e in examples)
     if not is_asked and not any(example.targets for example in examples):
-        lost.append("no_target")
+        if not fields.serves_other_rows:
+            lost.append("no_target")
         return []
     if training and rolls_out and examples[-1].prompt:  # A row is one prompt, whatever its earlier turns.
         examples = examples[-1:]

@@ -151,6 +151,7 @@ class Fields:
         self.training = training
         self.is_only_trained = training and not rolls_out  # Then it needs a target, and no prompt or reference.
         self.predicts = predicts  # Then its target is not looked at.
+        self.serves_other_rows = False  # Then it is not lost, though it gives no example of its own.
         self.signs: set[str] = set()
         self.read: set[str] = set()  # The columns whose values were asked for.
 

@@ -75,6 +75,8 @@ def read_one_text(fields: Fields) -> tuple[str, str]:
     [text, *others] = [read_query(fields)] if has_query else read_candidates(fields)
     if others or not text.strip():
         raise UserError("a row needs one text to embed. Fill it in or remove the row.")
+    if has_query and (fields.has("text") or columns_of(fields, "positive")):
+        fields.note("the vector is the query's. To embed a passage, give a row that has no query")
     return text, "query" if has_query else "document"
 
 
@@ -162,12 +164,13 @@ class Judgements:
     def read(self, fields: Fields) -> Passages:
         """A row's negatives include the passages of its query's rows that are labelled 0."""
         own = self.read_alone(fields)
+        key = _key(fields, own.query)
         if not own.positives:
+            fields.serves_other_rows = bool(self._right.get(key))
             fields.note(
                 f"'{fields.column('label')}' is 0, so the passage is only a negative for its query's other rows"
             )
             return own
-        key = _key(fields, own.query)
         wrong = dict.fromkeys([*own.negatives, *self._wrong.get(key, ())])
         right = self._right.get(key, {})
         return Passages(own.query, own.positives, [text for text in wrong if text not in right], key)

@@ -33,6 +33,8 @@ def study_run(run: Run) -> Findings:
         findings.caveats[name] = run.caveats(name, step)
         if steps[0] != 0 and len(steps) > 1:
             findings.notes.append(f"{name} was not evaluated at step 0, so step {steps[0]} is the baseline.")
+    if run.config.eval.threshold is not None:
+        findings.notes.append(f"Classes are predicted with eval.threshold: {run.config.eval.threshold}.")
     findings.notes += run.code_notes()
     return findings.judge(tail)
 
@@ -103,6 +105,9 @@ def _study_set(run: Run, name: str, findings: Findings, tail: float) -> None:
         findings.classes[name] = table
         if len(table.rows) <= 2 and (thresholds := by_threshold(run.predictions(name, described))):
             findings.thresholds[name] = thresholds
+            if "average_precision" in metrics:
+                *_, second = next(iter(run.predictions(name, described)))["values"]["probabilities"]
+                findings.notes.append(f"In {name}, average_precision is of the class '{second}'.")
 
 
 def _add_to_curves(

@@ -71,6 +71,10 @@ class Classification(LabelledTask):
         if self.multi_label and self.config.train.label_smoothing:
             raise UserError("train.label_smoothing is for one label per row, and these rows have lists. Set it to 0.")
         self.thresholds = self._thresholds_by_id()
+        if len(self.labels) == 2 and not self.multi_label and "average_precision" in self.config.metric_names:
+            say(
+                printable(f"average_precision is of '{self.labels[1]}', the second class. model.labels sets the order.")
+            )
         self.rows_at_once = max(16, 200_000 // len(self.labels))  # A result holds every class's probability.
         if not self.has_tokenizer:
             return

@@ -89,6 +89,7 @@ def test_a_threshold_from_the_report_is_applied_by_predict_py(project, model_fol
 
     report.report([run.path], [], [])
     findings = json.loads((run.path / "report.json").read_text())
+    assert "average_precision is of 'spam'" in run.output and "of the class 'spam'" in str(findings["notes"])
     step = run.path / f"predictions/eval/step-{findings['best_step']:06d}.jsonl"
     chances = [json.loads(line)["values"]["probabilities"]["spam"] for line in step.read_text().splitlines()]
     table = [line for line in findings["thresholds"]["eval"] if line["class"] == "spam"]
@@ -119,3 +120,22 @@ def test_a_metric_that_gives_a_dict(project):
     assert Results(run.path / "rescored").scores().items() >= run.scores().items()
     assert json.loads((run.path / "rescored/report.json").read_text())["best_by"] == "eval_eval_fields_length"
     assert "eval_eval_fields_length" in project.refusal("typo", checkpoint__best="eval_eval_fields_lenght")
+
+
+@pytest.mark.parametrize(
+    ("reference", "prediction", "is_right"),
+    [
+        ("1591", "To calculate 37 * 43, follow these", 0),
+        ("1591", r"\boxed{37 \times 43}", 0),
+        ("4", "2 + 2 is a simple operation that", 0),
+        ("42", "84 / 2 is what", 0),
+        ("1024", r"$2^{10}$", 0),
+        ("1591", "37 * 43 = 1591", 1),
+        ("-5", "It is -5", 1),
+        ("0.5", "1/2", 1),
+        ("300000", r"$3 \times 10^5$", 1),
+        ("2^{10}", r"$2^{10}$", 1),
+    ],
+)
+def test_a_calculation_that_was_not_done_is_no_answer(reference, prediction, is_right):
+    assert text.same_maths(None, "first").count(Record(prediction=prediction, reference=reference))["sum"] == is_right

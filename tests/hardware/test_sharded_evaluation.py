@@ -79,7 +79,7 @@ def test_every_config_gives_the_run_of_one_process(project, model_folder, case, 
     one = project.run("one")
     run = project.run(processes=processes, before=insist_on_shards, **BY_LAYER)
     assert_same_scores(run, one)
-    assert "a layer at a time" in run.output and run.output.count("Note: ") == one.output.count("Note: ")
+    assert "a layer at a time" in run.output and count_notes(run) == count_notes(one)
 
 
 @pytest.mark.slow
@@ -302,3 +302,8 @@ def test_lora_on_70b_fits_on_eight_gpus_by_the_figures_in_the_docs():
     assert capacity.choose_gathering(config, lora, ranks=8, memory=288e9) == "whole"
     budgets = budgets_for(model, 80 * 10**9, half=True, trains=True, shares=8, by_layer=True)
     assert budgets.score >= 16_384 and budgets.generate >= 16_384
+
+
+def count_notes(run):
+    """The note on record.raw is given only if the first rank judges such a sample."""
+    return run.output.count("Note: ") - run.output.count("should read record.raw")

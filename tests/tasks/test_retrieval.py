@@ -119,7 +119,7 @@ def test_labelled_pairs_are_ranked_with_their_querys_other_rows(project, model_f
     assert [task.show(example) for example in train] == ["a\n[[cat]]\ndog", "a\n[[mat]]\ndog", "b\n[[tree]]\nred"]
 
     graded = project.write("graded", [{"query": "a", "positive": "cat", "label": 2}])
-    with pytest.raises(UserError, match="'label' is 2"):
+    with pytest.raises(UserError, match="'label' is '2'"):
         project.load(task=EMBEDDING, data__train=graded)
     with pytest.raises(UserError, match="needs wrong passages"):
         project.load(task=RERANKER, data__train=project.write("pairs", [{"query": "a", "positive": "cat"}]))
@@ -157,6 +157,7 @@ def test_a_label_is_read_in_any_spelling_and_a_gap_among_labels_is_refused(proje
     project.keys |= {"task": task, "model__name": model_folder("bert", template=False), "data__train": None}
     _, _, sets = project.load(data__eval=project.write("rows", rows))
     assert [example.reference for example in sets["eval"] if example.targets] == ["sat"]
+    assert not any(sets["eval"].summary.lost.values())
     for gap in ("n/a", "", None):
         file = project.write("gap", [*rows, {"query": "the cat", "text": "red", "label": gap}])
         with pytest.raises(UserError, match=r"line 3.*must be 1"):
