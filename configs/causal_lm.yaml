@@ -11,5 +11,5 @@ eval:
   every: 12
   metrics: [token_accuracy, exact_match]
   group_by: [team]
-  generate: {max_new_tokens: 16}
+  generate: {max_new_tokens: 64}  # Enough for most of the untrained model's answers to end.
 output_dir: runs/demo

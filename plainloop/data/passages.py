@@ -35,7 +35,8 @@ def columns_of(fields: Fields, role: str) -> list[str]:
     own = [column] if (column := fields.column(role)) else []
     if fields.columns.get(role, role) != role or (own and role != "negatives"):
         return own
-    others = [column for column in fields.row if _OTHER_NAMES[role].fullmatch(simplify(column))]
+    names = {column: re.sub(r"[\s-]+", "_", simplify(column)) for column in fields.row}
+    others = sorted((column for column in names if _OTHER_NAMES[role].fullmatch(names[column])), key=names.__getitem__)
     return list(dict.fromkeys([*own, *others]))
 
 

@@ -17,6 +17,9 @@ from task_rows import classifier, use
 
 from metrics import Record
 from metrics.ranks import mrr_at, ndcg_at, rank_values, recall_at
+from plainloop.data.fields import Fields
+from plainloop.data.passages import Passages, read_passages
+from plainloop.data.rows import Row
 from plainloop.errors import UserError
 
 RERANKER, EMBEDDING = "recipes.reranker.Reranker", "recipes.embedding.Embedding"
@@ -162,3 +165,8 @@ def test_a_label_is_read_in_any_spelling_and_a_gap_among_labels_is_refused(proje
         file = project.write("gap", [*rows, {"query": "the cat", "text": "red", "label": gap}])
         with pytest.raises(UserError, match=r"line 3.*must be 1"):
             project.load(data__eval=file)
+
+
+def test_columns_of_negatives_are_read_in_any_spelling_and_order():
+    row = {"Hard-Negative 2": "red", "Query": "the cat", "Positive": "sat", "hard negative 1": "ran"}
+    assert read_passages(Fields(Row("here", row), {}, training=True)) == Passages("the cat", ["sat"], ["ran", "red"])
