@@ -39,7 +39,9 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, model_folder):
     yield Project(tmp_path, model_folder("llama"))
-    for file in tmp_path.glob("*.py"):  # Else a later test with a module of that name would get this one.
+    # Else a later test with a module of the same name would get this test's.
+    sys.path[:] = [folder for folder in sys.path if folder != str(tmp_path)]
+    for file in tmp_path.glob("*.py"):
         if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
             del sys.modules[file.stem]
 
